@@ -1,0 +1,151 @@
+"""The contract of a column, and the plainest one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeds.errors import DataError
+from feeds.schema import Field, fixed_bytes
+
+Array = NDArray[Any]
+Index = Array | slice  # row numbers, or a slice with a positive step
+
+
+@dataclass(frozen=True)
+class Permutation:
+    """Row j moves to `destinations[j]`."""
+
+    destinations: Array
+
+    @cached_property
+    def sources(self) -> Array:
+        inverse = np.empty_like(self.destinations)
+        inverse[self.destinations] = np.arange(len(inverse))
+        return inverse
+
+
+class Column(ABC):
+    """The values of one column for some rows. Immutable: its arrays may be shared or read-only."""
+
+    @property
+    @abstractmethod
+    def field(self) -> Field: ...
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About the bytes that it takes to ship these rows."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, index: Index) -> "Column":
+        """Some of the rows. The result may share this column's storage."""
+
+    @classmethod
+    @abstractmethod
+    def concat(cls, parts: Sequence[Self]) -> "Column":
+        """Joins parts for which `joins` holds. Others call `feeds.columns.rows.concat`."""
+
+    def joins(self, other: "Column") -> bool:
+        """Whether `concat` can join a column of the same field to this one, unexpanded."""
+        return type(other) is type(self)
+
+    @classmethod
+    def permute(cls, parts: Sequence[Self], order: Permutation) -> "Column":
+        """Joins and reorders parts, in one copy where the kind allows it."""
+        return (cls.concat(parts) if len(parts) > 1 else parts[0]).take(order.sources)
+
+    def compact(self) -> "Column":
+        """The same rows in contiguous arrays, without much storage that no row uses."""
+        return self
+
+    def expand(self) -> "Column":
+        """The same rows as Dense, Nullable, Ragged or Text."""
+        return Dense(self.array())
+
+    def array(self, *, copy: bool = False) -> Array:
+        """The rows as one array. With `copy` it is contiguous, writable and shared with nothing."""
+        raise DataError(f"holds {self.field}, where numbers of one shape are needed.")
+
+    @property
+    def expanded_bytes(self) -> int:
+        """About the bytes of these rows in a batch."""
+        return len(self) * fixed_bytes(self.field) or self.nbytes
+
+    @property
+    def shaped_by_batch(self) -> bool:
+        """Whether the expanded shape depends on which rows are expanded together."""
+        return False
+
+    def lengths(self) -> Array:
+        """The cells that each row needs on its first axis, for grouping rows by length."""
+        size = self.field.shape[0] if self.field.shape else None
+        if size is None:
+            raise DataError(f"holds {self.field}, which has no length.")
+        return np.full(len(self), size)
+
+    def check(self, name: str) -> None:
+        """Raises a DataError if the rows cannot go into a batch or a user's function."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class Dense(Column):
+    """Numbers of one shape."""
+
+    values: Array  # (rows, ...)
+
+    @property
+    def field(self) -> Field:
+        return Field(self.values.dtype.name, self.values.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, index: Index) -> "Dense":
+        if isinstance(index, slice) or not self.values.flags.c_contiguous:
+            return Dense(self.values[index])
+        return Dense(self.values.take(index, axis=0))
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> "Dense":
+        return Dense(np.concatenate([part.values for part in parts]))
+
+    @classmethod
+    def permute(cls, parts: Sequence[Self], order: Permutation) -> "Dense":
+        first = parts[0].values
+        out = np.empty((len(order.destinations), *first.shape[1:]), first.dtype)
+        start = 0
+        for part in parts:
+            scatter_rows(out, order.destinations[start : start + len(part)], part.values)
+            start += len(part)
+        return Dense(out)
+
+    def compact(self) -> "Dense":
+        return self if self.values.flags.c_contiguous else Dense(self.array(copy=True))
+
+    def expand(self) -> "Dense":
+        return self
+
+    def array(self, *, copy: bool = False) -> Array:
+        return np.array(self.values, order="C") if copy else self.values
+
+
+def scatter_rows(out: Array, destinations: Array, values: Array) -> None:
+    """`out[destinations] = values`, moving each row as one item where it is contiguous."""
+    if values.ndim > 1 and values.size and values[0].flags.c_contiguous:
+        row = np.dtype((np.void, values[0].nbytes))
+        out = out.reshape(len(out), -1).view(row)[:, 0]
+        values = values.reshape(len(values), -1).view(row)[:, 0]
+    out[destinations] = values

@@ -1,0 +1,123 @@
+"""Rows whose first axis varies in length."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from feeds.columns.base import Array, Column, Dense, Index
+from feeds.columns.rows import concat
+from feeds.schema import Field
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged(Column):
+    """List i is `items[offsets[i]:offsets[i + 1]]`. Taking rows moves no items until `flat()`."""
+
+    items: Column
+    offsets: Array  # int64 (lists + 1,)
+    picks: Array | None = None  # the list that each row is; None for all of them, in order
+
+    @classmethod
+    def of_lengths(cls, items: Column, lengths: Array) -> "Ragged":
+        return cls(items, offsets_of(lengths))
+
+    @property
+    def field(self) -> Field:
+        inner = self.items.field
+        return replace(inner, shape=(None, *inner.shape))
+
+    @property
+    def nbytes(self) -> int:
+        share = int(self.lengths().sum()) / max(len(self.items), 1)
+        return int(self.items.nbytes * share) + 8 * len(self)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1 if self.picks is None else len(self.picks)
+
+    def lengths(self) -> Array:
+        if self.picks is None:
+            return np.diff(self.offsets)
+        lengths: Array = self.offsets[1:][self.picks] - self.offsets[self.picks]
+        return lengths
+
+    def take(self, index: Index) -> "Ragged":
+        if self.picks is not None:
+            return Ragged(self.items, self.offsets, self.picks[index])
+        if not isinstance(index, slice):
+            return Ragged(self.items, self.offsets, index)
+        start, stop, step = index.indices(len(self))
+        if step == 1:
+            return Ragged(self.items, self.offsets[start : max(start, stop) + 1])
+        return Ragged(self.items, self.offsets, np.arange(start, stop, step))
+
+    def flat(self) -> Column:
+        """The items of all rows, one row after another."""
+        if self.picks is None:
+            return self.items.take(slice(int(self.offsets[0]), int(self.offsets[-1])))
+        if isinstance(self.items, Dense) and self.items.values.size:
+            return Dense(_picked_lists(self.items.values, self.offsets, self.picks))
+        return self.items.take(ranges(self.offsets[self.picks], self.lengths()))
+
+    def with_items(self, items: Column) -> "Ragged":
+        """These rows, with `items` in place of `flat()`."""
+        return Ragged.of_lengths(items, self.lengths())
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> "Ragged":
+        lengths = np.concatenate([part.lengths() for part in parts])
+        return Ragged.of_lengths(concat([part.flat() for part in parts]), lengths)
+
+    def compact(self) -> "Ragged":
+        if self.lengths().sum() >= len(self.items):
+            picks = None if self.picks is None else np.ascontiguousarray(self.picks)
+            return Ragged(self.items.compact(), self.offsets, picks)
+        return self.with_items(self.flat().compact())
+
+    def expand(self) -> "Ragged":
+        return self.with_items(self.flat().expand())
+
+    def check(self, name: str) -> None:
+        if not isinstance(self.items, Dense):
+            self.flat().check(name)
+
+
+def offsets_of(lengths: Array) -> Array:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """`arange(start, start + length)` for each pair, joined."""
+    offsets = offsets_of(lengths)
+    joined: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return joined
+
+
+def _picked_lists(items: Array, offsets: Array, picks: Array) -> Array:
+    # Seen as binary values, Arrow moves each list with one memcpy and builds no index of items.
+    items = np.ascontiguousarray(items)
+    if len(picks) < len(offsets) // 4 and items[0].nbytes > 1:
+        return _picked_few(items, offsets, picks)
+    return _take_binary(items, offsets * items[0].nbytes, picks)
+
+
+def _picked_few(items: Array, offsets: Array, picks: Array) -> Array:
+    """The same, at a cost that follows the picked lists alone."""
+    ordered, rank = np.unique(picks, return_inverse=True)
+    bounds = np.stack([offsets[ordered], offsets[ordered + 1]], axis=1).ravel()
+    return _take_binary(items, bounds * items[0].nbytes, 2 * rank)
+
+
+def _take_binary(items: Array, byte_offsets: Array, picks: Array) -> Array:
+    if not len(picks):
+        return items[:0]
+    buffers = [None, pa.py_buffer(byte_offsets), pa.py_buffer(items.reshape(-1).view(np.uint8))]
+    taken = pa.Array.from_buffers(pa.large_binary(), len(byte_offsets) - 1, buffers).take(picks)
+    _, ends, data = taken.buffers()
+    size = int(np.frombuffer(ends, np.int64)[len(picks)])
+    flat = np.frombuffer(data, items.dtype, size // items.itemsize)
+    return flat.reshape(-1, *items.shape[1:])

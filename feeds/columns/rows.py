@@ -1,0 +1,147 @@
+"""Named columns of one length: what sources yield and stages pass on."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from feeds.columns.base import Column, Dense, Index, Permutation
+from feeds.columns.nullable import Nullable
+from feeds.errors import DataError
+from feeds.schema import Schema
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    columns: dict[str, Column]
+    count: int  # apart from the columns, because a pass that only counts reads none
+    origins: tuple[str, ...] = ()  # the files or arrays that the rows came from, for errors
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, name: str) -> Column:
+        return self.columns[name]
+
+    @property
+    def schema(self) -> Schema:
+        return {name: column.field for name, column in self.columns.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns.values())
+
+    @property
+    def expanded_bytes(self) -> int:
+        return sum(column.expanded_bytes for column in self.columns.values())
+
+    @property
+    def where(self) -> str:
+        """The origins as a phrase to follow a column's name, or nothing."""
+        more = f" or {len(self.origins) - 4} more" if len(self.origins) > 4 else ""
+        return f" in {' or '.join(self.origins[:4])}{more}" if self.origins else ""
+
+    def with_columns(self, columns: dict[str, Column]) -> "Rows":
+        """As many rows from the same origins, with these columns and no others."""
+        return Rows(columns, self.count, self.origins)
+
+    def only(self, names: Collection[str]) -> "Rows":
+        return self.with_columns({n: c for n, c in self.columns.items() if n in names})
+
+    def each(self, change: Callable[[Column], Column]) -> "Rows":
+        return self.with_columns({name: change(c) for name, c in self.columns.items()})
+
+    def take(self, index: Index) -> "Rows":
+        count = len(range(self.count)[index] if isinstance(index, slice) else index)
+        if isinstance(index, slice) and count == self.count:
+            return self
+        return Rows({n: c.take(index) for n, c in self.columns.items()}, count, self.origins)
+
+    def slices(self, size: int) -> Iterator["Rows"]:
+        return (self.take(slice(start, start + size)) for start in range(0, self.count, size))
+
+    def compact(self) -> "Rows":
+        return self.each(lambda column: column.compact())
+
+    def expand(self) -> "Rows":
+        """Plain columns, but for those whose shape only a batch can tell."""
+        return self.each(lambda column: column if column.shaped_by_batch else column.expand())
+
+    def check(self) -> None:
+        for name, column in self.columns.items():
+            column.check(name)
+
+
+def concat(parts: Sequence[Column]) -> Column:
+    """Joins columns of one field, expanding them only if their kinds differ."""
+    parts = _one_kind(parts)
+    return parts[0] if len(parts) == 1 else type(parts[0]).concat(parts)
+
+
+def permute(parts: Sequence[Column], order: Permutation) -> Column:
+    parts = _one_kind(parts)
+    return type(parts[0]).permute(parts, order)
+
+
+def concat_rows(parts: Sequence[Rows]) -> Rows:
+    return parts[0] if len(parts) == 1 else _joined(parts, concat)
+
+
+def permute_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
+    return _joined(parts, lambda columns: permute(columns, order))
+
+
+def recut(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
+    """The same rows in pieces of exactly `size`, the last one aside."""
+    held: list[Rows] = []
+    missing = size
+    for rows in pieces:
+        start = 0
+        while len(rows) - start >= missing:
+            yield concat_rows([*held, rows.take(slice(start, start + missing))])
+            start, held, missing = start + missing, [], size
+        if start < len(rows):
+            held.append(rows.take(slice(start, None)))
+            missing -= len(rows) - start
+    if held:
+        yield concat_rows(held)
+
+
+def require_same_schema(first: Schema, other: Schema, where: str = "") -> None:
+    for name in first.keys() | other.keys():
+        if first.get(name) != other.get(name):
+            raise DataError(
+                f"column {name!r}{where} is {first.get(name, 'absent')} in some rows and "
+                f"{other.get(name, 'absent')} in others. Make your function return the same "
+                "columns, dtypes and shapes on every call; give rows of varying length as a list."
+            )
+
+
+def _joined(parts: Sequence[Rows], join: Callable[[list[Column]], Column]) -> Rows:
+    parts = [part for part in parts if len(part)] or parts[:1]
+    schema = parts[0].schema
+    for part in parts[1:]:
+        require_same_schema(schema, part.schema, part.where)
+    return Rows(
+        {name: join([part[name] for part in parts]) for name in schema},
+        sum(map(len, parts)),
+        tuple(dict.fromkeys(origin for part in parts for origin in part.origins)),
+    )
+
+
+def _one_kind(parts: Sequence[Column]) -> Sequence[Column]:
+    if all(parts[0].joins(part) for part in parts[1:]):
+        return parts
+    plain = [part.expand() for part in parts]
+    if not any(isinstance(part, Nullable) for part in plain):
+        return plain
+    return [
+        Nullable(part.values, np.zeros(part.values.shape, bool))
+        if isinstance(part, Dense)
+        else part
+        for part in plain
+    ]
+
+
+def from_origin(rows: Rows, origin: str) -> Rows:
+    return replace(rows, origins=(origin,))

@@ -1,0 +1,46 @@
+"""Strings or bytes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from feeds.columns.base import Column, Index
+from feeds.schema import Field
+
+
+@dataclass(frozen=True, eq=False)
+class Text(Column):
+    values: pa.Array  # large_string or large_binary; may hold nulls
+
+    @property
+    def field(self) -> Field:
+        return Field("string" if pa.types.is_large_string(self.values.type) else "bytes")
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.values.nbytes)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, index: Index) -> "Text":
+        if not isinstance(index, slice):
+            return Text(self.values.take(index))
+        start, stop, step = index.indices(len(self))
+        if step == 1:
+            return Text(self.values.slice(start, max(stop - start, 0)))
+        return Text(self.values.take(np.arange(start, stop, step)))
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> "Text":
+        return Text(pa.concat_arrays([part.values for part in parts]))
+
+    def compact(self) -> "Text":
+        is_slice = self.values.get_total_buffer_size() > 1.25 * self.values.nbytes + 256
+        return Text(pa.concat_arrays([self.values])) if is_slice else self
+
+    def expand(self) -> "Text":
+        return self

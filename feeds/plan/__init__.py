@@ -1,0 +1,1 @@
+"""Pure arithmetic on numpy: no storage, no Ray, no torch."""
