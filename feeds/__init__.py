@@ -1,0 +1,81 @@
+"""Fast, exact, resumable data feeds for distributed PyTorch training.
+
+The public interface is `__all__`, with the `__all__` of `feeds.stages` and of `feeds.train`.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from feeds.errors import DataError, FeedError, FeedWarning, RecipeError, StateError
+
+if TYPE_CHECKING:
+    from feeds import stages, train
+    from feeds.feed import Feed
+    from feeds.fitting.categories import Categories
+    from feeds.fitting.scaler import Scaler
+    from feeds.fitting.vocab import Vocab
+    from feeds.loader.loader import Loader
+    from feeds.opening.memory import from_columns
+    from feeds.opening.mix import mix
+    from feeds.opening.parquet import read_parquet
+    from feeds.opening.tiledb import read_tiledb
+    from feeds.opening.windows import read_tiledb_windows
+    from feeds.schema import Field
+    from feeds.windows.sliced import Sliced
+    from feeds.windows.sliding import SlidingWindow
+    from feeds.windows.stitcher import Stitcher
+
+__all__ = [
+    "Categories",
+    "DataError",
+    "Feed",
+    "FeedError",
+    "FeedWarning",
+    "Field",
+    "Loader",
+    "RecipeError",
+    "Scaler",
+    "Sliced",
+    "SlidingWindow",
+    "StateError",
+    "Stitcher",
+    "Vocab",
+    "from_columns",
+    "mix",
+    "read_parquet",
+    "read_tiledb",
+    "read_tiledb_windows",
+    "stages",
+    "train",
+]
+
+# Names load when they are first used, so that no process pays for torch, Ray or TileDB in vain.
+_HOMES = {
+    "Categories": "fitting.categories",
+    "Feed": "feed",
+    "Field": "schema",
+    "Loader": "loader.loader",
+    "Scaler": "fitting.scaler",
+    "Sliced": "windows.sliced",
+    "SlidingWindow": "windows.sliding",
+    "Stitcher": "windows.stitcher",
+    "Vocab": "fitting.vocab",
+    "from_columns": "opening.memory",
+    "mix": "opening.mix",
+    "read_parquet": "opening.parquet",
+    "read_tiledb": "opening.tiledb",
+    "read_tiledb_windows": "opening.windows",
+}
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"feeds.{_HOMES[name]}"), name)
+        if name in __all__:
+            return importlib.import_module(f"feeds.{name}")
+        raise AttributeError(f"module 'feeds' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

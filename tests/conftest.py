@@ -14,6 +14,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.gcs_fixtures"]
+
 ROOT = Path(__file__).parent.parent
 
 

@@ -1,15 +1,15 @@
 """The contract of a column, and the plainest one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeds.errors import DataError
+from feeds.errors import DataError, RecipeError
 from feeds.schema import Field, fixed_bytes
 
 Array = NDArray[Any]
@@ -27,6 +27,24 @@ class Permutation:
         inverse = np.empty_like(self.destinations)
         inverse[self.destinations] = np.arange(len(inverse))
         return inverse
+
+
+class Device(Protocol):
+    """Where a loader makes tensors. Columns use it to expand there without importing torch."""
+
+    def upload(self, values: Array) -> Any:
+        """A new contiguous tensor."""
+
+    def upload_bits(self, values: Array, *, reuse: bool = False) -> Any:
+        """The same with unsigned types as signed ones, which every torch kernel can move.
+
+        With `reuse`, the next few calls for the same array give the same tensor.
+        """
+
+    def view(self, tensor: Any, dtype: str) -> Any:
+        """Undoes the change of type of `upload_bits`."""
+
+    def arange(self, stop: int) -> Any: ...
 
 
 class Column(ABC):
@@ -73,6 +91,22 @@ class Column(ABC):
     def array(self, *, copy: bool = False) -> Array:
         """The rows as one array. With `copy` it is contiguous, writable and shared with nothing."""
         raise DataError(f"holds {self.field}, where numbers of one shape are needed.")
+
+    def on_device(self, device: Device) -> Any:
+        """What `array` gives, as a new tensor. Lazy kinds upload their narrow form and expand it."""
+        return device.upload(self.array())
+
+    def coordinates(self) -> tuple[Array, Array]:
+        """The cells that are not zero: their places, int64 (1 + axes, cells), and their values."""
+        values = self.array()
+        places = np.nonzero(values)
+        return np.stack(places), values[places]
+
+    def map_cells(self, change: Callable[["Column"], "Column"]) -> "Column":
+        """Applies a cell-wise `change` of Dense, Nullable or Text columns, expanding the least."""
+        if self.shaped_by_batch:
+            raise RecipeError("a column that is padded to its batch cannot change. Pad it later.")
+        return change(self.expand())
 
     @property
     def expanded_bytes(self) -> int:

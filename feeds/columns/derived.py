@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Index, Permutation
+from feeds.columns.base import Array, Column, Device, Index, Permutation
 from feeds.columns.rows import concat, permute
 from feeds.schema import Field
 
@@ -62,6 +62,9 @@ class Derived(Column):
         if copy and any(np.may_share_memory(result, array) for array in arrays):
             return np.array(result, order="C")
         return np.ascontiguousarray(result) if copy else result
+
+    def on_device(self, device: Device) -> Any:
+        return self.formula(*(column.on_device(device) for column in self.inputs)).contiguous()
 
     @property
     def expanded_bytes(self) -> int:

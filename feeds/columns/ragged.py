@@ -1,6 +1,6 @@
 """Rows whose first axis varies in length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -78,6 +78,9 @@ class Ragged(Column):
 
     def expand(self) -> "Ragged":
         return self.with_items(self.flat().expand())
+
+    def map_cells(self, change: Callable[[Column], Column]) -> "Ragged":
+        return self.with_items(self.flat().map_cells(change))
 
     def check(self, name: str) -> None:
         if not isinstance(self.items, Dense):

@@ -1,7 +1,7 @@
 """Named columns of one length: what sources yield and stages pass on."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -91,20 +91,40 @@ def permute_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
     return _joined(parts, lambda columns: permute(columns, order))
 
 
+class RowQueue:
+    """Hands out the rows of a stream of pieces in any amounts."""
+
+    def __init__(self, pieces: Iterable[Rows]) -> None:
+        self._pieces = iter(pieces)
+        self._piece: Rows | None = None
+        self._used = 0
+
+    def parts(self, count: int) -> Iterator[Rows]:
+        """The next `count` rows, or as many as are left, as they were cut."""
+        while count > 0:
+            if self._piece is None:
+                self._piece, self._used = next(self._pieces, None), 0
+                if self._piece is None:
+                    return
+            part = self._piece.take(slice(self._used, self._used + count))
+            count -= len(part)
+            self._used += len(part)
+            if self._used == len(self._piece):
+                self._piece = None
+            if len(part):
+                yield part
+
+    def pop(self, count: int) -> Rows | None:
+        """The same in one piece; None if no row is left."""
+        parts = list(self.parts(count))
+        return concat_rows(parts) if parts else None
+
+
 def recut(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
     """The same rows in pieces of exactly `size`, the last one aside."""
-    held: list[Rows] = []
-    missing = size
-    for rows in pieces:
-        start = 0
-        while len(rows) - start >= missing:
-            yield concat_rows([*held, rows.take(slice(start, start + missing))])
-            start, held, missing = start + missing, [], size
-        if start < len(rows):
-            held.append(rows.take(slice(start, None)))
-            missing -= len(rows) - start
-    if held:
-        yield concat_rows(held)
+    queue = RowQueue(pieces)
+    while (rows := queue.pop(size)) is not None:
+        yield rows
 
 
 def require_same_schema(first: Schema, other: Schema, where: str = "") -> None:
@@ -141,7 +161,3 @@ def _one_kind(parts: Sequence[Column]) -> Sequence[Column]:
         else part
         for part in plain
     ]
-
-
-def from_origin(rows: Rows, origin: str) -> Rows:
-    return replace(rows, origins=(origin,))

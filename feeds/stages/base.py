@@ -22,7 +22,7 @@ class Context:
     place: tuple[int, ...]  # differs between any two runs of stages in an epoch; seeds use it
     call_rows: int  # the rows in one call of a user's function
     tally: Tally
-    quota: dict[int, int]  # rows that may still pass each `take`, by its position
+    quota: dict[int, int]  # the rows that may still pass each `take`, by its ordinal
 
 
 class Stage(ABC):
@@ -34,6 +34,9 @@ class Stage(ABC):
     needs_pool: ClassVar[bool] = False  # its result depends on which rows share a pool
     varies_by_epoch: ClassVar[bool] = False
     calls_user: ClassVar[bool] = False
+    adds_rows: ClassVar[bool] = False  # may make several rows of one
+    shuffles: ClassVar[bool] = False
+    limits_rows: ClassVar[bool] = False  # ends the epoch after `rows_needed` rows
 
     @abstractmethod
     def output_schema(self, schema: Schema) -> Schema | None:
@@ -59,6 +62,21 @@ class Stage(ABC):
     def overlap(self) -> int | None:
         """How many places apart two of its rows can share cells; None if that is unknown."""
         return 0
+
+    @property
+    def group_column(self) -> str | None:
+        """The column whose runs of equal values it keeps apart, if any."""
+        return None
+
+    @property
+    def placed(self) -> bool:
+        """Whether it needs to know where its rows stand in storage order: see PlacedStage."""
+        return False
+
+    @property
+    def rows_needed(self) -> int | None:
+        """The rows of an epoch after which it wants no more."""
+        return None
 
     @property
     def pads_to_batch(self) -> bool:

@@ -1,0 +1,148 @@
+"""The actor that reads a feed once for all ranks. It passes references, never rows.
+
+It holds nothing that a rank cannot ask for again, so if it dies the ranks start another.
+"""
+
+import asyncio
+import itertools
+import logging
+import pickle
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from feeds.engine.orders import Order, Waiting
+from feeds.engine.passes import RayRunner
+from feeds.engine.program import Program
+from feeds.engine.ray_data import poll_tasks_every
+from feeds.engine.slabs import Key, SlabMaker, as_feed_error
+from feeds.engine.stream import Stream
+from feeds.errors import FeedError, RecipeError
+from feeds.plan.pools import Layout
+from feeds.state import Identity
+
+POLL_S = 1.0  # how long a rank's request is held before it is told why it waits
+ORPHAN_S = 120.0
+
+
+@dataclass(frozen=True)
+class _Read:
+    layout: Layout
+    stream: Stream
+
+
+class Dealer:
+    def __init__(self, packed: bytes) -> None:
+        order: Order = pickle.loads(packed)
+        logging.getLogger("ray.data").setLevel(logging.WARNING)
+        poll_tasks_every(0.02)
+        self._order = order
+        self._identity = Identity(order.recipe)
+        self._programs: dict[Layout, asyncio.Future[Program]] = {}
+        self._reads: dict[int, _Read] = {}
+        self._names = itertools.count()
+        self._seen: set[int] = set()  # ranks that have asked for a slab, or have left
+        self._present: set[int] = set()
+        self._last_call = time.monotonic()
+        self._watch: asyncio.Task[None] | None = None
+
+    async def join(self, rank: int, data: list[list[str]], recipe: list[str]) -> FeedError | None:
+        self._present.add(rank)
+        if difference := self._identity.difference(data, recipe):
+            return RecipeError(
+                f"Rank {rank} made its loader from {difference} Make the feed once, outside the "
+                "training function, and call loader() in the same order on every rank."
+            )
+        return None
+
+    async def slab(
+        self, rank: int, layout: Layout, key: Key, previous: Key | None
+    ) -> list[Any] | Waiting | FeedError:
+        """The references to a slab's blocks, or why there are none yet."""
+        self._last_call = time.monotonic()
+        planning = self._program(layout)
+        if not planning.done() and not (await asyncio.wait([planning], timeout=POLL_S))[0]:
+            return Waiting(None, started=True)
+        if error := planning.exception():
+            del self._programs[layout]
+            return as_feed_error(error)
+        stream = self._attach(rank, planning.result(), key, previous)
+        await stream.wait_until(lambda: key in stream.shelf.slabs, POLL_S)
+        if found := stream.shelf.slabs.get(key):
+            return found.refs
+        if stream.error:
+            self._detach(rank)  # so that another try starts afresh
+        return stream.error or Waiting(stream.needs, started=stream.has_started)
+
+    async def restart(self, rank: int) -> None:
+        """Ends the rank's read, of which Ray has lost a block for good."""
+        for name, read in list(self._reads.items()):
+            if rank in read.stream.shelf.places:
+                self._reads.pop(name).stream.close()
+
+    async def room(self, stream: int, key: Key) -> bool:
+        """Waits until a task may yield a slab. False if nobody will read it."""
+        if read := self._reads.get(stream):
+            await read.stream.wait_until(lambda: read.stream.has_room_for(key))
+        return stream in self._reads
+
+    async def rows(self, layout: Layout, epoch: int) -> int | FeedError:
+        try:
+            program = await self._program(layout)
+            return int((await asyncio.to_thread(program.pool_rows, epoch)).sum())
+        except Exception as error:
+            return as_feed_error(error)
+
+    async def leave(self, rank: int) -> bool:
+        """Whether that was the last rank."""
+        self._present.discard(rank)
+        self._seen.add(rank)
+        self._detach(rank)
+        self._watch = self._watch or asyncio.create_task(self._end_when_orphaned())
+        return not self._present
+
+    def _program(self, layout: Layout) -> "asyncio.Future[Program]":
+        if layout not in self._programs:
+            self._programs[layout] = asyncio.ensure_future(asyncio.to_thread(self._plan, layout))
+        return self._programs[layout]
+
+    def _plan(self, layout: Layout) -> Program:
+        program = Program(self._order.recipe, layout, RayRunner(self._order.timeout))
+        _ = program.needs  # takes any counting pass here, off the event loop
+        return program
+
+    def _attach(self, rank: int, program: Program, key: Key, previous: Key | None) -> Stream:
+        """The stream that will give the rank its slab: a new one if it has fallen too far behind."""
+        self._seen.add(rank)
+        usable = [
+            read.stream
+            for read in self._reads.values()
+            if read.layout == program.layout and read.stream.shelf.can_serve(key, previous)
+        ]
+        stream = max(usable, key=lambda one: len(one.shelf.places), default=None)
+        if stream is None:
+            name, order = next(self._names), self._order
+            maker = SlabMaker.of(order.recipe, program.pipeline, order.seating, order.expand_late)
+            stream = Stream(name, program, maker, key, order.pools_ahead)
+            self._reads[name] = _Read(program.layout, stream)
+        stream.ask(rank, key)
+        self._detach(rank, but=stream)
+        # Ranks on other streams may be about to follow, as after load_state_dict.
+        awaited = set(range(self._order.seating.ranks)) - self._seen | self._present
+        stream.shelf.tidy(awaited - stream.shelf.places.keys(), stream.most_bytes)
+        return stream
+
+    def _detach(self, rank: int, but: Stream | None = None) -> None:
+        for name, read in list(self._reads.items()):
+            if read.stream is not but:
+                read.stream.shelf.places.pop(rank, None)
+                if not read.stream.shelf.places:
+                    self._reads.pop(name).stream.close()
+
+    async def _end_when_orphaned(self) -> None:
+        """Some rank has left. If the others fall silent they may have died, and cannot say so."""
+        while time.monotonic() - self._last_call < ORPHAN_S:
+            await asyncio.sleep(ORPHAN_S / 8)
+        ray.kill(ray.get_runtime_context().current_actor)

@@ -1,0 +1,81 @@
+"""What a loader asks of the engine, and the contract of what serves it."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from feeds.engine.program import Program
+from feeds.engine.runner import Needs, run_here
+from feeds.engine.slabs import Block, Key, SlabMaker
+from feeds.plan.dealing import Seating
+from feeds.plan.pools import Layout
+from feeds.recipe import Recipe
+
+Slab = Callable[[int], Block]  # fetches one of the slab's blocks
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    """The part of a loader's options that all ranks share."""
+
+    recipe: Recipe
+    seating: Seating
+    expand_late: bool
+    pools_ahead: int | None
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Why the dealer has no slab yet."""
+
+    needs: Needs | None  # None while it plans
+    started: bool
+
+
+class Stopped(Exception):
+    """The loader no longer wants what a background thread was waiting for."""
+
+
+class Server(ABC):
+    """One rank's way to the slabs."""
+
+    @abstractmethod
+    def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Slab]:
+        """A function to call with the first slab of some pool, and then with each next one."""
+
+    @abstractmethod
+    def rows(self, layout: Layout, epoch: int) -> int: ...
+
+    def close(self) -> None:
+        return None
+
+
+class LocalServer(Server):
+    """Runs the tasks in this process, one after another."""
+
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._programs: dict[Layout, Program] = {}
+
+    def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Slab]:
+        order, program = self._order, self._program(layout)
+        maker = SlabMaker.of(order.recipe, program.pipeline, order.seating, order.expand_late)
+        slabs: Iterator[list[Block]] = iter(())
+
+        def next_slab(key: Key) -> Slab:
+            nonlocal slabs
+            if key.slab == 0:
+                slabs = maker(program.pool(key.epoch, key.pool))
+            return next(slabs).__getitem__
+
+        return next_slab
+
+    def rows(self, layout: Layout, epoch: int) -> int:
+        return int(self._program(layout).pool_rows(epoch).sum())
+
+    def _program(self, layout: Layout) -> Program:
+        if layout not in self._programs:
+            self._programs[layout] = Program(self._order.recipe, layout, run_here)
+        return self._programs[layout]

@@ -1,0 +1,204 @@
+"""An endless, ordered, bounded `map_batches` run. All that feeds needs of Ray's internals is here.
+
+tests/engine/test_ray_data.py holds each assumption:
+
+- With `target_max_block_size` at 1, a task's one-row tables stay separate blocks, in order.
+- `exec_stats.task_idx` is the position of a block's input.
+- A back-pressure policy decides when a task starts. Ray's own policies pause running tasks, and a
+  paused task keeps its CPU from any other feed.
+- `_consumer_idling` would start tasks against the policy whenever the output has been collected.
+"""
+
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+from ray.data import DataContext, ExecutionResources
+from ray.data._internal.execution import streaming_executor_state
+from ray.data._internal.execution.backpressure_policy import (
+    ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
+    BackpressurePolicy,
+)
+
+from feeds.engine.packing import pack, unpack
+
+MAX_TASK_RETRIES = 8
+MIN_RUN_ITEMS = 8
+MAX_RUN_ITEMS = 256
+MAX_RUN_BYTES = 32 << 20
+
+_gates: dict[str, "_Gate"] = {}
+
+
+@dataclass(frozen=True)
+class Output:
+    """A value that a task yielded. The first of each task is None, and says that it has started."""
+
+    ticket: int  # the position of the task's item
+    ref: Any
+    nbytes: int
+
+
+class Execution:
+    """Runs `work` on each item as a Ray Data task, and hands the outputs to `deliver` in order.
+
+    Ray Data needs all of a Dataset's inputs at its start, so items go in bounded, overlapping runs.
+    `deliver` is called on another thread, last of all with None or with an exception.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[Any], Iterator[Any]],
+        items: Iterator[Any],
+        options: dict[str, Any],
+        deliver: Callable[[Output | BaseException | None], None],
+    ) -> None:
+        self._work, self._items, self._options, self._deliver = work, items, options, deliver
+        self._changed = threading.Condition()
+        self._allowed = 0
+        self._closed = False
+        self._executors: list[Any] = []
+        self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
+        self._runs = queue.SimpleQueue()
+        for target in (self._start_runs, self._collect):
+            threading.Thread(target=target, name="feeds-execution", daemon=True).start()
+
+    def allow(self, tickets: int) -> None:
+        """Lets the first `tickets` tasks start."""
+        with self._changed:
+            if tickets > self._allowed:
+                self._allowed = tickets
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            executors, self._executors = self._executors, []
+            self._changed.notify_all()
+        for executor in executors:
+            executor.shutdown(force=False)
+
+    def _admits(self, ticket: int, timeout: float | None) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or ticket < self._allowed, timeout)
+            return not self._closed and ticket < self._allowed
+
+    def _start_runs(self) -> None:
+        first, failure = 0, None
+        try:
+            while not failure and self._admits(first, None):
+                # Short at first, for a quick first batch.
+                size = max(min(3 * first + MIN_RUN_ITEMS, MAX_RUN_ITEMS), self._allowed - first)
+                blocks, failure = _next_blocks(self._items, size)
+                if not blocks:
+                    break
+                self._runs.put((first, *self._start(blocks, first)))
+                first += len(blocks)
+        except Exception as error:
+            failure = error
+        self._runs.put(failure)
+
+    def _start(self, blocks: list[pa.Table], first: int) -> tuple[Any, Any]:
+        dataset = ray.data.from_blocks(blocks)
+        gate = f"{id(self)}-{first}"
+        _configure(dataset.context, gate)
+        dataset = dataset.map_batches(
+            _Task(self._work),
+            batch_size=None,
+            batch_format="pyarrow",
+            max_retries=MAX_TASK_RETRIES,
+            **self._options,
+        )
+        executor = dataset._create_executor()
+        executor._consumer_idling = lambda: False  # type: ignore[method-assign]
+        _gates[gate] = lambda task, timeout: self._admits(first + task, timeout)
+        try:
+            bundles = dataset._build_bundle_iterator(executor)
+        finally:
+            del _gates[gate]
+        with self._changed:
+            self._executors.append(executor)
+        if self._closed:
+            self.close()
+        return executor, bundles
+
+    def _collect(self) -> None:
+        try:
+            while isinstance(run := self._runs.get(), tuple):
+                first, executor, bundles = run
+                for bundle in bundles:
+                    for ref, about in zip(bundle.block_refs, bundle.metadata, strict=True):
+                        ticket = first + about.exec_stats.task_idx
+                        self._deliver(Output(ticket, ref, about.size_bytes))
+                with self._changed:
+                    self._executors = [one for one in self._executors if one is not executor]
+            outcome = run
+        except Exception as error:
+            outcome = error
+        if not self._closed:
+            self._deliver(outcome)
+
+
+def poll_tasks_every(seconds: float) -> None:
+    """Ray Data looks for finished blocks ten times a second. Call this only in a process of ours."""
+    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = seconds
+
+
+_Gate = Callable[[int, float], bool]
+
+
+class _GatePolicy(BackpressurePolicy):
+    def __init__(self, data_context: DataContext, *others: Any) -> None:
+        super().__init__(data_context, *others)
+        self._admits = _gates[data_context.get_config("feeds.gate")]
+
+    def can_add_input(self, op: Any) -> bool:
+        if not op.input_dependencies or not self._topology[op].has_pending_bundles():
+            return True
+        # With no task to wait for, the executor's loop would spin.
+        return self._admits(op.metrics.num_tasks_submitted, 0 if op.num_active_tasks() else 0.05)
+
+
+@dataclass(frozen=True)
+class _Task:
+    work: Callable[[Any], Iterator[Any]]
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        yield pack(None)
+        yield from map(pack, self.work(unpack(block)))
+
+
+def _configure(context: DataContext, gate: str) -> None:
+    context.target_max_block_size = 1
+    context.execution_options.preserve_order = True
+    # Waiting tasks make the autoscaler add nodes that fit them. Ray Data's own requests would add
+    # a node of every type, GPU nodes too.
+    context.execution_options.resource_limits = ExecutionResources.for_limits(cpu=0.001, gpu=0)
+    context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_GatePolicy])
+    context.set_config("feeds.gate", gate)
+    context.op_resource_reservation_enabled = False
+    context._max_num_blocks_in_streaming_gen_buffer = None
+    context.execution_no_progress_timeout_s = -1  # a trainer may pause for as long as it likes
+    context.issue_detectors_config.detectors = []
+    context.memory_usage_poll_interval_s = None
+    context.enable_progress_bars = context.print_on_execution_start = False
+
+
+def _next_blocks(items: Iterator[Any], count: int) -> tuple[list[pa.Table], Exception | None]:
+    """Up to `count` items, and the error that ended them, which is due only after their outputs."""
+    blocks: list[pa.Table] = []
+    nbytes = 0
+    try:
+        for item in items:
+            blocks.append(pack(item))
+            nbytes += blocks[-1].nbytes
+            if len(blocks) >= count or nbytes > MAX_RUN_BYTES:
+                break
+    except Exception as error:
+        return blocks, error
+    return blocks, None

@@ -1,0 +1,52 @@
+"""The contract of a pass over data, and the one that needs no Ray."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from tqdm import tqdm
+
+from feeds.errors import FeedError
+
+T = TypeVar("T")
+DEFAULT_TIMEOUT_S = 900.0  # long enough for a node to boot and install a runtime environment
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What one task asks of the cluster."""
+
+    resources: dict[str, float] = field(default_factory=dict)
+    nbytes: int = 0  # about the size of what it returns
+
+    @property
+    def cpus(self) -> float:
+        return self.resources.get("num_cpus", 1)
+
+
+class Runner(Protocol):
+    def __call__(self, work: Callable[[Any], T], items: Iterable[Any], needs: Needs) -> Iterator[T]:
+        """Yields `work(item)` in order. Works little ahead, so that stopping early saves time."""
+
+
+def run_here(work: Callable[[Any], T], items: Iterable[Any], needs: Needs) -> Iterator[T]:
+    return map(work, items)
+
+
+def default_timeout() -> float:
+    given = os.environ.get("FEEDS_TIMEOUT_S", DEFAULT_TIMEOUT_S)
+    try:
+        return float(given)
+    except ValueError:
+        raise FeedError(f"FEEDS_TIMEOUT_S must be a number of seconds, not {given!r}.") from None
+
+
+def with_progress(results: Iterator[T], total: int, doing: str) -> Iterator[T]:
+    """Shows a bar on a terminal once a pass has taken a second, and nothing in a log."""
+    is_quiet = not (sys.stderr and sys.stderr.isatty())
+    with tqdm(desc=doing, total=total, unit="pool", delay=1, leave=False, disable=is_quiet) as bar:
+        for result in results:
+            bar.update()
+            yield result

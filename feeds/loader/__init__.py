@@ -1,0 +1,1 @@
+"""Slabs to torch batches."""

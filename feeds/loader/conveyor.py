@@ -1,0 +1,65 @@
+"""The background work of a loader: fetch slabs, cut steps, make batches."""
+
+import threading
+
+from feeds.engine.orders import Order, Server
+from feeds.loader.batches import BatchMaker, Ready
+from feeds.loader.options import Options
+from feeds.loader.prefetch import Prefetch
+from feeds.loader.shares import shares
+from feeds.loader.steps import Cutting, steps
+from feeds.plan.cursor import Cursor
+from feeds.plan.pools import Layout
+
+PREFETCH_BYTES = 32 << 20
+PREFETCH_BATCHES = 1024
+GROUPS_AHEAD = 8  # batches are made in groups, each this much smaller than the prefetch
+JOIN_S = 5.0
+
+
+class Conveyor:
+    """Runs from a cursor on, across the ends of epochs, until it is stopped."""
+
+    def __init__(
+        self,
+        server: Server,
+        order: Order,
+        options: Options,
+        make: BatchMaker,
+        rank: int,
+        layout: Layout,
+        cursor: Cursor,
+    ) -> None:
+        assert order.recipe.batching
+        batches = PREFETCH_BATCHES if options.prefetch is None else max(options.prefetch, 1)
+        nbytes = options.prefetch_bytes or (2**62 if options.prefetch else PREFETCH_BYTES)
+        cutting = Cutting(
+            batching=order.recipe.batching,
+            rank=rank,
+            ranks=order.seating.ranks,
+            most_steps=max(batches // GROUPS_AHEAD, 1),
+            most_bytes=min(nbytes, PREFETCH_BYTES) // GROUPS_AHEAD,
+            label=order.recipe.source.label,
+        )
+        self._stop = threading.Event()
+        own = shares(server.reading(layout, self._stop), cursor, order.seating, rank)
+        self._shares = Prefetch(own, lambda _: 1, self._stop)
+        self._batches = Prefetch(
+            map(make, steps(self._shares, cursor, cutting)),
+            # However large batches are, two wait, unless the user has set a limit.
+            lambda ready: max(
+                max(len(ready.batches), 1) / batches,
+                min(ready.nbytes / nbytes, 1 if options.prefetch_bytes else 0.5),
+            ),
+            self._stop,
+        )
+
+    def next(self) -> Ready:
+        return next(self._batches)
+
+    def stop(self) -> None:
+        self._stop.set()
+        for stage in (self._shares, self._batches):
+            stage.wake()
+        for stage in (self._shares, self._batches):
+            stage.join(JOIN_S)

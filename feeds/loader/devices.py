@@ -1,0 +1,109 @@
+"""Arrays to tensors, in this process's memory or on an accelerator."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from feeds.columns.base import Array, Column
+from feeds.errors import RecipeError
+
+REUSED_ARRAYS = 8
+
+
+class Host:
+    """Expands columns with numpy, straight into the memory that the batch keeps."""
+
+    def tensor(self, column: Column) -> torch.Tensor:
+        return torch.from_numpy(column.array(copy=True))
+
+    @contextlib.contextmanager
+    def making(self) -> Iterator[list[torch.cuda.Event]]:
+        """Wraps the making of some batches. Afterwards the list holds what their user must await."""
+        yield []
+
+    def hand_over(self, tensors: list[torch.Tensor], events: list[torch.cuda.Event]) -> None:
+        """Called on the thread that will use the tensors, before it does."""
+
+
+class Accelerator(Host):
+    """Uploads columns in their narrow form, and expands them on the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._reused: OrderedDict[int, tuple[Array, torch.Tensor]] = OrderedDict()
+
+    def tensor(self, column: Column) -> torch.Tensor:
+        tensor: torch.Tensor = column.on_device(self)
+        return tensor
+
+    def upload(self, values: Array) -> torch.Tensor:
+        staged = self._staging(values)
+        np.copyto(staged.numpy(), values)
+        return staged.to(self._device, non_blocking=staged.is_pinned())
+
+    def upload_bits(self, values: Array, *, reuse: bool = False) -> torch.Tensor:
+        if reuse and id(values) in self._reused:
+            return self._reused[id(values)][1]
+        is_unsigned = values.dtype.kind == "u" and values.itemsize > 1
+        tensor = self.upload(values.view(f"i{values.itemsize}") if is_unsigned else values)
+        if reuse:
+            self._reused[id(values)] = (values, tensor)  # holds the array, so its id stays its own
+            while len(self._reused) > REUSED_ARRAYS:
+                self._reused.popitem(last=False)
+        return tensor
+
+    def view(self, tensor: torch.Tensor, dtype: str) -> torch.Tensor:
+        return tensor.view(getattr(torch, dtype))
+
+    def arange(self, stop: int) -> torch.Tensor:
+        return torch.arange(stop, device=self._device)
+
+    def _staging(self, values: Array) -> torch.Tensor:
+        return torch.empty(values.shape, dtype=getattr(torch, values.dtype.name))
+
+
+class Cuda(Accelerator):
+    """Copies through pinned memory on a side stream, so that copies overlap the training step."""
+
+    def __init__(self, device: torch.device) -> None:
+        index = torch.cuda.current_device() if device.index is None else device.index
+        super().__init__(torch.device("cuda", index))
+        self._stream = torch.cuda.Stream(self._device)
+
+    @contextlib.contextmanager
+    def making(self) -> Iterator[list[torch.cuda.Event]]:
+        events: list[torch.cuda.Event] = []
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield events
+            events.append(self._stream.record_event())
+
+    def hand_over(self, tensors: list[torch.Tensor], events: list[torch.cuda.Event]) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        for event in events:
+            stream.wait_event(event)
+        for tensor in tensors:
+            tensor.record_stream(stream)  # or the side stream could reuse memory that is still read
+
+    def _staging(self, values: Array) -> torch.Tensor:
+        # torch keeps pinned buffers for reuse, and frees one only when its copy has finished.
+        return torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), pin_memory=True)
+
+
+def parse_device(device: object) -> torch.device:
+    try:
+        return torch.device(device)  # type: ignore[call-overload, no-any-return]
+    except (RuntimeError, TypeError) as error:
+        raise RecipeError(f"loader: {device!r} is not a torch device: {error}") from None
+
+
+def target_for(device: torch.device) -> Host:
+    if device.type == "cpu":
+        return Host()
+    if device.type != "cuda":
+        return Accelerator(device)
+    if not torch.cuda.is_available():
+        raise RecipeError(f"loader: device is {str(device)!r}, but torch finds no GPU here.")
+    return Cuda(device)

@@ -1,0 +1,212 @@
+"""The cursor that a training loop holds."""
+
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+from feeds import state as states
+from feeds.engine.orders import Order, Server
+from feeds.errors import FeedError, StateError, whole_number
+from feeds.loader.batches import BatchMaker, Ready
+from feeds.loader.conveyor import Conveyor
+from feeds.loader.devices import parse_device, target_for
+from feeds.loader.meter import Meter
+from feeds.loader.options import Options
+from feeds.plan.cursor import Cursor
+from feeds.plan.dealing import steps_in_epoch
+
+
+class _Running:
+    """What must be released when a loader goes. It holds no reference to the loader."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.conveyor: Conveyor | None = None
+
+    def pause(self) -> None:
+        conveyor, self.conveyor = self.conveyor, None
+        if conveyor:
+            conveyor.stop()
+
+    def close(self) -> None:
+        self.pause()
+        self.server.close()
+
+
+class Loader:
+    """One rank's batches. `Feed.loader` and `Feed.shards` make it.
+
+    It is a cursor: a loop runs from it to the end of the epoch, and the next loop continues.
+    """
+
+    def __init__(
+        self, order: Order, options: Options, rank: int, serve: Callable[[], Server]
+    ) -> None:
+        self._order, self._options, self._rank, self._serve = order, options, rank, serve
+        self._identity = states.Identity(order.recipe)
+        self._layout = order.recipe.default_layout()
+        self._cursor = Cursor()  # stale while `_ready` has been taken from
+        self._ready: Ready | None = None
+        self._taken = 0
+        self._global_rows = 0
+        self._running: _Running | None = None
+        self._make: BatchMaker | None = None
+        tags = {"rank": str(rank), "source": order.recipe.source.label[:120]}
+        self._meter = Meter(None if options.local else tags)
+
+    def __iter__(self) -> Iterator[Any]:
+        epochs, meter = self._order.recipe.epochs, self._meter
+        while True:
+            ready, index = self._ready, self._taken
+            if ready is None or index >= len(ready.batches):
+                ready, index = self._fetch(), 0
+            steps = ready.steps
+            if steps.sizes:
+                self._taken = index + 1
+                self._global_rows = steps.global_rows[index]
+                meter.steps += 1
+                meter.rows += steps.sizes[index]
+                yield ready.batches[index]
+            if steps.ends_epoch and epochs and steps.cursors[0, 0] % epochs == 0:
+                return
+
+    def __len__(self) -> int:
+        """The steps in an epoch."""
+        recipe, ranks = self._order.recipe, self._order.seating.ranks
+        assert recipe.batching
+        if hider := str(recipe.batching) if recipe.batching.bucket else recipe.count_hidden_by():
+            raise TypeError(
+                f"This loader has no len(): {hider} hides the number of steps. feed.count() gives "
+                "the rows, in one pass."
+            )
+        rows = self._open().server.rows(self._layout, self.epoch)
+        step = recipe.batching.units_per_step(ranks)
+        return steps_in_epoch(rows, step, ranks, recipe.batching.tail)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._position().epoch
+
+    @property
+    def global_rows(self) -> int:
+        """The rows of the last step over all ranks, without the copies of `tail="pad"`."""
+        return self._global_rows
+
+    def set_epoch(self, epoch: int) -> None:
+        """Moves to the start of `epoch`, unless that is the current one."""
+        if (epoch := whole_number("epoch", epoch, least=0)) != self.epoch:
+            self._move(Cursor(epoch))
+
+    def reset(self) -> None:
+        """Moves back to the start of the current epoch."""
+        self._move(Cursor(self.epoch))
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, as JSON. It is equal on all ranks after the same step."""
+        return states.to_state(self._identity, self._layout, self._position())
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Continues with the row after `state`, at any world size.
+
+        With `strict=False`, a state from other data or another recipe starts its epoch again.
+        """
+        cursor, layout, difference = states.from_state(state, self._identity)
+        if difference and strict:
+            raise StateError(
+                f"The state is from {difference} Pass strict=False to start its epoch again."
+            )
+        if difference:
+            cursor, layout = Cursor(cursor.epoch), self._order.recipe.default_layout()
+        if layout != self._layout:
+            self._pause()
+            self._layout = layout
+        self._move(cursor)
+
+    def stats(self) -> dict[str, Any]:
+        """Figures since the loader was made.
+
+        `rows`, `steps` and `wait_seconds` are this rank's. `bytes_read` and `dropped`, a count per
+        reason, are those of the read that all ranks share.
+        """
+        return self._meter.stats()
+
+    def close(self) -> None:
+        """Ends the background work and frees the cluster. A later loop starts it again."""
+        self._pause()
+        if self._running:
+            self._running = None
+            self._meter.publish()
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Loader, (self._order, self._options, self._rank, self._serve), self.state_dict()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.load_state_dict(state)
+
+    def __repr__(self) -> str:
+        _, _, _, row = position = self._position()
+        ranks = self._order.seating.ranks
+        return f"<feeds.Loader: rank {self._rank} of {ranks}, epoch {position.epoch}, row {row:,}>"
+
+    def _open(self) -> _Running:
+        if self._running is None:
+            device = parse_device(self._options.device or "cpu")
+            options = self._options
+            self._make = BatchMaker(target_for(device), options.as_tuple, options.sparse)
+            self._running = _Running(self._serve())
+            self._finalizer = weakref.finalize(self, self._running.close)
+        return self._running
+
+    def _position(self) -> Cursor:
+        if self._ready is None or not self._taken:
+            return self._cursor
+        return Cursor(*self._ready.steps.cursors[self._taken - 1].tolist())
+
+    def _move(self, cursor: Cursor) -> None:
+        if cursor != self._position():
+            self._pause()
+            self._cursor = cursor
+
+    def _pause(self) -> None:
+        self._cursor, self._ready, self._taken = self._position(), None, 0
+        if self._running:
+            self._running.pause()
+
+    def _fetch(self) -> Ready:
+        began = time.perf_counter()
+        self._cursor, self._ready, self._taken = self._position(), None, 0
+        running = self._open()
+        assert self._make
+        if running.conveyor is None:
+            running.conveyor = Conveyor(
+                running.server,
+                self._order,
+                self._options,
+                self._make,
+                self._rank,
+                self._layout,
+                self._cursor,
+            )
+        try:
+            ready = running.conveyor.next()
+            self._make.target.hand_over(ready.tensors, ready.events)
+        except BaseException as error:
+            running.pause()  # the cursor stands, so another loop tries the same rows again
+            if isinstance(error, FeedError):
+                raise error.with_traceback(None) from error.__cause__
+            raise
+        self._ready, self._taken = ready, 0 if ready.batches else 1
+        self._meter.received(ready.steps.tally, time.perf_counter() - began)
+        return ready

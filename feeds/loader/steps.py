@@ -1,0 +1,204 @@
+"""Shares to steps: where batches end, and what becomes of an epoch's tail."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from feeds.columns.base import Array, Dense
+from feeds.columns.ragged import offsets_of
+from feeds.columns.rows import Rows, concat_rows
+from feeds.errors import DataError
+from feeds.loader.shares import Share
+from feeds.plan import dealing
+from feeds.plan.cursor import Cursor
+from feeds.plan.dealing import Batching
+from feeds.tally import Tally
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Steps:
+    """Some consecutive steps of one rank. There are none if only a dropped tail was left."""
+
+    rows: Rows
+    sizes: list[int]  # this rank's rows in each step
+    global_rows: list[int]
+    cursors: Array  # (steps, 4): the cursor after each step
+    ends_epoch: bool = False
+    tally: Tally = field(default_factory=Tally)
+
+    def without_rows(self) -> "Steps":
+        """The rows are views of a slab, which they keep in the object store."""
+        return replace(self, rows=Rows({}, 0))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cutting:
+    batching: Batching
+    rank: int
+    ranks: int
+    most_steps: int  # in one Steps
+    most_bytes: int  # of its batches, unless one batch is larger
+    label: str  # of the source, for errors
+
+
+def steps(shares: Iterator[Share], cursor: Cursor, cutting: Cutting) -> Iterator[Steps]:
+    while True:
+        yield from _Epoch(cursor, cutting).cut(shares)
+        cursor = Cursor(cursor.epoch + 1)
+
+
+class _Epoch:
+    def __init__(self, start: Cursor, cutting: Cutting) -> None:
+        self._start, self._cutting = start, cutting
+        self._tail = cutting.batching.tail
+        self._step = cutting.batching.units_per_step(cutting.ranks)
+        self._done = 0 if cutting.batching.bucket else start.row  # in units
+        self._held: list[Share] = []
+        self._tally = Tally()
+
+    def cut(self, shares: Iterator[Share]) -> Iterator[Steps]:
+        held_back = dealing.units_held_back(self._step, self._cutting.ranks, self._tail)
+        for share in shares:
+            self._tally.add(share.header.tally)
+            if share.header.rows:
+                self._held.append(share)
+            yield from self._full_steps((share.end_unit - self._done - held_back) // self._step)
+            if share.header.ends_epoch:
+                yield from self._last_steps(share.end_unit)
+                return
+
+    def _full_steps(self, count: int) -> Iterator[Steps]:
+        """Steps that rows are known to follow."""
+        while count > 0:
+            first = self._held[0]
+            # A step that spans slabs goes alone, as it takes a copy to join its parts.
+            inside = max((first.end_unit - self._done) // self._step, 1)
+            taken = min(count, inside, self._steps_that_fit(first))
+            yield self._steps(self._done + self._step * np.arange(taken + 1))
+            count -= taken
+
+    def _steps_that_fit(self, share: Share) -> int:
+        step_bytes = share.expanded_bytes * self._step // share.header.units
+        return max(min(self._cutting.most_bytes // max(step_bytes, 1), self._cutting.most_steps), 1)
+
+    def _steps(self, bounds: Array) -> Steps:
+        """The steps between these units."""
+        parts, own, everyone = [], np.zeros_like(bounds), np.zeros_like(bounds)
+        for share in self._held:
+            before = share.own_rows_before(bounds)
+            if before[-1] > before[0]:
+                parts.append(share.own_rows.take(slice(int(before[0]), int(before[-1]))))
+            own += before
+            everyone += share.rows_before(bounds)
+        cursors = self._cursors(self._held[0].first_row + everyone[1:])
+        self._done = int(bounds[-1])
+        self._held = [share for share in self._held if share.end_unit > self._done]
+        return self._made(concat_rows(parts), np.diff(own), np.diff(everyone), cursors)
+
+    def _cursors(self, rows: Array) -> Array:
+        """The cursor at each of these rows of the epoch."""
+        firsts = np.array([share.first_row for share in self._held])
+        places = np.array([(s.header.key.pool, s.header.offset) for s in self._held])
+        share = np.searchsorted(firsts, rows, "right") - 1
+        pool, used = places[share, 0], places[share, 1] + rows - firsts[share]
+        return np.stack([np.full_like(rows, self._start.epoch), pool, used, rows], axis=1)
+
+    def _made(
+        self, rows: Rows, sizes: Array, everyone: Array, cursors: Array, valid: Array | None = None
+    ) -> Steps:
+        if self._tail == "pad":
+            marks = Dense(np.ones(len(rows), bool) if valid is None else valid)
+            rows = rows.with_columns(rows.columns | {"valid": marks})
+        return Steps(
+            rows=rows,
+            sizes=sizes.tolist(),
+            global_rows=everyone.tolist(),
+            cursors=cursors,
+            tally=self._tally.drain(),
+        )
+
+    def _last_steps(self, end: int) -> Iterator[Steps]:
+        """At most one full step is left, and less than another."""
+        if not self._held:
+            raise DataError(
+                f"The feed has no rows: {self._cutting.label} is empty, or its stages keep none"
+                f"{f' (left out: {dict(self._tally.dropped)})' if self._tally.dropped else ''}."
+            )
+        full, rest = divmod(end - self._done, self._step)
+        if self._tail == "drop":
+            last = [self._without_rest(end, full, rest)]
+        elif self._tail == "pad" and rest:
+            last = [self._padded(end)]
+        elif self._cutting.batching.bucket and rest:
+            last = self._split_batches(full)
+        elif end - self._done >= self._cutting.ranks:
+            last = [self._steps(np.array([self._done, end]))]
+        else:
+            raise self._too_few(end - self._done)
+        yield from last[:-1]
+        next_epoch = np.array([Cursor(self._start.epoch + 1)])
+        yield replace(last[-1], cursors=next_epoch, ends_epoch=True)
+
+    def _without_rest(self, end: int, full: int, rest: int) -> Steps:
+        bounds = np.array([end - rest, end])
+        dropped = sum(int(np.diff(share.rows_before(bounds))[0]) for share in self._held)
+        if not full and not self._start.row:
+            raise DataError(
+                f'The feed has {dropped} rows, too few for one step, and tail="drop" leaves them '
+                'out. Use a smaller batch, or tail="keep" or "pad".'
+            )
+        self._tally.drop("tail", dropped)
+        if full:
+            return self._steps(np.array([self._done, end - rest]))
+        nothing = np.zeros(0, np.int64)
+        return self._made(Rows({}, 0), nothing, nothing, nothing)
+
+    def _padded(self, end: int) -> Steps:
+        """The step's own units, repeated: the same copies at any world size."""
+        rank, ranks, real = self._cutting.rank, self._cutting.ranks, end - self._done
+        rows = self._rest()
+        slots = np.arange((rank - self._done) % ranks, self._step, ranks)
+        if self._cutting.batching.bucket:
+            start, stop = offsets_of(np.array(self._rest_sizes()))[rank % real :][:2]
+            picks, valid = np.arange(start, stop), np.full(stop - start, rank < real)
+        else:
+            picks, valid = slots % real, slots < real
+        sizes, everyone = np.array([len(picks)]), np.array([len(rows)])
+        return self._made(rows.take(picks), sizes, everyone, sizes, valid)
+
+    def _split_batches(self, full: int) -> list[Steps]:
+        rank, ranks, sizes = self._cutting.rank, self._cutting.ranks, self._rest_sizes()
+        may_grow = self._cutting.batching.max_tokens is None
+        before, rest = sizes[: full * ranks], sizes[full * ranks :]
+        if (plan := dealing.last_bucket_steps(before, rest, ranks, may_grow=may_grow)) is None:
+            raise self._too_few(sum(rest))
+        rows, made = self._rest(), []
+        first_row = self._held[-1].first_row + self._held[-1].header.rows - len(rows)
+        bounds = offsets_of(np.array(plan).ravel())
+        for start, stop in pairwise(range(0, len(bounds), ranks)):
+            own = rows.take(slice(int(bounds[start + rank]), int(bounds[start + rank + 1])))
+            everyone = np.diff(bounds[[start, stop]])
+            cursors = self._cursors(first_row + bounds[[stop]])
+            made.append(self._made(own, np.array([len(own)]), everyone, cursors))
+        return made
+
+    def _rest(self) -> Rows:
+        """The rows of all ranks that no step has had."""
+        done = np.array([self._done])
+        return concat_rows([s.all_rows(int(s.rows_before(done)[0])) for s in self._held])
+
+    def _rest_sizes(self) -> list[int]:
+        return [
+            size
+            for share in self._held
+            if share.header.sizes is not None
+            for size in share.header.sizes[max(self._done - share.first_unit, 0) :].tolist()
+        ]
+
+    def _too_few(self, rows: int) -> DataError:
+        return DataError(
+            f"Only {rows} rows are left of the epoch, too few to give each of {self._cutting.ranks} "
+            'ranks a batch. Use batch(..., tail="pad"), or fewer ranks.'
+        )

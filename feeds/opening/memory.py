@@ -1,0 +1,10 @@
+"""A feed of columns in memory."""
+
+from feeds.feed import Feed
+from feeds.recipe import Recipe
+from feeds.sources.memory import MemorySource
+
+
+def from_columns(data: object) -> Feed:
+    """A feed of a dict of arrays or lists, an Arrow table or a DataFrame that fits in memory."""
+    return Feed(Recipe(MemorySource(data)))

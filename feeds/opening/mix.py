@@ -1,0 +1,58 @@
+"""Several feeds as one."""
+
+import numbers
+from collections.abc import Mapping
+
+from feeds.errors import RecipeError, whole_number
+from feeds.feed import Feed
+from feeds.recipe import Mix, Recipe
+from feeds.schema import Field, require_unused
+
+
+def mix(
+    feeds: Mapping[str, Feed], *, weights: Mapping[str, float] | None = None, seed: int = 0
+) -> Feed:
+    """Interleaves feeds with the same columns, each in its own order, and adds a `source` column.
+
+    Without `weights`, an epoch has every row once. With `{name: weight}`, rows are drawn in that
+    proportion until each feed has been through once; the others start their next epochs meanwhile.
+    """
+    if (
+        not isinstance(feeds, Mapping)
+        or not feeds
+        or not all(isinstance(name, str) and isinstance(feed, Feed) for name, feed in feeds.items())
+    ):
+        raise RecipeError("mix takes {name: feed}, with at least one feed.")
+    schemas = {name: feed.schema for name, feed in feeds.items()}
+    first, schema = next(iter(schemas.items()))
+    for name, feed in feeds.items():
+        if feed._recipe.batching or feed._recipe.epochs != 1:
+            raise RecipeError(f"mix: feed {name!r} has batch or repeat. Call those on the mix.")
+        if any(stage.pads_to_batch for stage in feed._recipe.stages):
+            raise RecipeError(f"mix: feed {name!r} pads to its batch. Call that pad on the mix.")
+        for column in {**schema, **schemas[name]}:
+            if (ours := schema.get(column)) != (theirs := schemas[name].get(column)):
+                raise RecipeError(
+                    f"mix: column {column!r} is {ours or 'absent'} in {first!r} and "
+                    f"{theirs or 'absent'} in {name!r}. Make them equal with select, rename or cast."
+                )
+    require_unused(schema, ["source"], "mix")
+    return Feed(
+        Recipe(
+            Mix(
+                parts={name: feed._recipe for name, feed in feeds.items()},
+                weights=None if weights is None else _weights(weights, list(feeds)),
+                seed=whole_number("mix's seed", seed, least=0),
+                schema=schema | {"source": Field("string")},
+            )
+        )
+    )
+
+
+def _weights(weights: Mapping[str, float], names: list[str]) -> tuple[float, ...]:
+    if not isinstance(weights, Mapping) or set(weights) != set(names):
+        raise RecipeError(f"mix: weights needs one entry for each of {names}, not {weights!r}.")
+    for name, weight in weights.items():
+        if not isinstance(weight, numbers.Real) or not 0 < weight < float("inf"):
+            raise RecipeError(f"mix: the weight of {name!r} must be above 0, not {weight!r}.")
+    return tuple(float(weights[name]) for name in names)

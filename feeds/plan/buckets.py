@@ -1,0 +1,44 @@
+"""Batches of similar length."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeds.plan.seeds import Purpose, permutation
+
+Array = NDArray[Any]
+
+# Saved states rely on these.
+CALLS_PER_STRETCH = 4
+MIN_BATCHES_PER_STRETCH = 64
+
+
+def stretch_rows(call_rows: int, size: int | None) -> int:
+    """The rows that are sorted together: a multiple of `size`, so that few batches are short."""
+    size = size or 1
+    return max(-(-CALLS_PER_STRETCH * call_rows // size), MIN_BATCHES_PER_STRETCH) * size
+
+
+def batch_sizes(lengths: Array, size: int | None, max_tokens: int | None) -> Array:
+    """Cuts rows, sorted longest first, into batches under both limits."""
+    if max_tokens is None:
+        return np.diff([*range(0, len(lengths), size or 1), len(lengths)])
+    fitting = np.minimum(max_tokens // np.maximum(lengths, 1), size or len(lengths))
+    bounds = [0]
+    while bounds[-1] < len(lengths):
+        bounds.append(min(bounds[-1] + int(fitting[bounds[-1]]), len(lengths)))
+    return np.diff(bounds)
+
+
+def bucketed(
+    lengths: Array, size: int | None, max_tokens: int | None, seed: int, *place: int
+) -> tuple[Array, Array]:
+    """The rows in their new order, and the sizes of the batches that this order holds."""
+    shortfall = lengths.max() - lengths
+    by_length = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
+    sizes = batch_sizes(lengths[by_length], size, max_tokens)
+    order = permutation(len(sizes), seed, Purpose.BUCKETS, *place)
+    old_starts, sizes = (np.cumsum(sizes) - sizes)[order], sizes[order]
+    moved = np.repeat(old_starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(lengths))
+    return by_length[moved], sizes

@@ -1,0 +1,102 @@
+"""Who gets which rows, and where steps end.
+
+A unit is a row, or a whole batch under `bucket`. Unit i of an epoch goes to rank i mod `ranks`.
+"""
+
+import heapq
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Tail = Literal["keep", "drop", "pad"]
+
+
+@dataclass(frozen=True)
+class Batching:
+    size: int | None = None
+    global_size: int | None = None
+    max_tokens: int | None = None
+    bucket: str | None = None
+    tail: Tail = "keep"
+
+    def units_per_step(self, ranks: int) -> int:
+        return ranks if self.bucket else self.global_size or (self.size or 1) * ranks
+
+    def __str__(self) -> str:
+        given = {name: value for name, value in vars(self).items() if value not in (None, "keep")}
+        return f"batch({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+
+
+@dataclass(frozen=True)
+class Seating:
+    """A slab's unit j is in class j mod `ranks`. Each `width` neighbouring classes share a block.
+
+    A task can thus cut a slab into blocks without knowing how many units came before it.
+    """
+
+    ranks: int
+    width: int
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.ranks // self.width)
+
+    def class_of(self, rank: int, units_before: int) -> int:
+        return (rank - units_before) % self.ranks
+
+    def units_of_block(self, units: int, block: int) -> Array:
+        return np.flatnonzero(np.arange(units) % self.ranks // self.width == block)
+
+    def units_of_class(self, seat: int) -> slice:
+        """Where the class's units stand within its block."""
+        first = seat - seat % self.width
+        return slice(seat - first, None, min(self.width, self.ranks - first))
+
+
+def units_of_rank_before(position: Any, rank: int, ranks: int) -> Any:
+    return (position - rank + ranks - 1) // ranks
+
+
+def units_held_back(step: int, ranks: int, tail: Tail) -> int:
+    """The units that must follow a step before it is known not to be the epoch's last."""
+    return {"keep": ranks, "drop": step, "pad": 1}[tail]
+
+
+def steps_in_epoch(rows: int, step: int, ranks: int, tail: Tail) -> int:
+    full, rest = divmod(rows, step)
+    return full + (rest >= units_held_back(step, ranks, tail))
+
+
+def split_batches(sizes: list[int], count: int) -> list[int]:
+    """Cuts batches until there are `count`, as evenly as can be and in the same order."""
+    pieces = [1] * len(sizes)
+    largest = [(-float(size), index) for index, size in enumerate(sizes) if size > 1]
+    heapq.heapify(largest)
+    for _ in range(count - len(sizes)):
+        _, index = heapq.heappop(largest)
+        pieces[index] += 1
+        if pieces[index] < sizes[index]:
+            heapq.heappush(largest, (-sizes[index] / pieces[index], index))
+    return [(size + k) // n for size, n in zip(sizes, pieces, strict=True) for k in range(n)]
+
+
+def last_bucket_steps(
+    before: list[int], rest: list[int], ranks: int, *, may_grow: bool
+) -> list[list[int]] | None:
+    """The batch sizes of an epoch's last steps, so that every rank has a batch in each.
+
+    `before` is the last full step, if there is one, and `rest` has fewer batches than ranks. Rows
+    keep their order, so resuming between these steps cuts the rest in the same way.
+    """
+    missing = ranks - sum(rest)
+    if missing <= 0:
+        return [*([before] if before else []), split_batches(rest, ranks)]
+    if sum(before) - missing >= ranks:
+        ends = np.minimum(np.cumsum([0, *before]), sum(before) - missing)
+        return [split_batches([n for n in np.diff(ends).tolist() if n], ranks), [1] * ranks]
+    if before and may_grow:
+        return [split_batches([sum(before) + sum(rest)], ranks)]
+    return None

@@ -1,0 +1,113 @@
+"""Changing the type of numbers."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from feeds.columns.base import Array, Column, Dense
+from feeds.columns.derived import widened
+from feeds.columns.nullable import Nullable, with_nulls
+from feeds.columns.rows import Rows
+from feeds.errors import DataError, RecipeError
+from feeds.schema import Field, Schema, field_named, number_dtype
+from feeds.stages.base import RowStage
+
+
+class Cast(RowStage):
+    """Casts by `{column: dtype}`. To a float it rounds; to an integer, no value may change."""
+
+    def __init__(self, mapping: Mapping[str, object]) -> None:
+        if not isinstance(mapping, Mapping):
+            raise RecipeError(f"cast takes {{column: dtype}}, not {mapping!r}.")
+        self._dtypes = {name: number_dtype(dtype, "cast") for name, dtype in mapping.items()}
+
+    def output_schema(self, schema: Schema) -> Schema:
+        return schema | {
+            name: replace(real_numbers(schema, name, "cast"), dtype=dtype)
+            for name, dtype in self._dtypes.items()
+        }
+
+    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
+        return wanted
+
+    def apply(self, rows: Rows) -> Rows:
+        changed = {
+            name: cast_column(rows[name], dtype, f"column {name!r}{rows.where}")
+            for name, dtype in self._dtypes.items()
+            if name in rows.columns
+        }
+        return rows.with_columns(rows.columns | changed)
+
+    def __str__(self) -> str:
+        return f"cast({self._dtypes})"
+
+
+def real_numbers(schema: Schema, name: str, call: str) -> Field:
+    field = field_named(schema, name, call)
+    if field.is_text or field.dtype.startswith("complex"):
+        raise RecipeError(
+            f"{call}: column {name!r} holds {field}, not real numbers. Convert it first, with "
+            "fit_categories, tokenize or map."
+        )
+    return field
+
+
+def cast_column(column: Column, dtype: str, subject: str) -> Column:
+    """`column` as `dtype`. A cast that cannot fail and takes more room waits for the loader."""
+    field = column.field
+    if field.dtype == dtype:
+        return column
+    can_wait = not isinstance(column, Nullable) and not field.sparse
+    if can_wait and (column.shaped_by_batch or not field.is_ragged):
+        if np.can_cast(field.dtype, dtype):
+            return widened(column, dtype)
+    return column.map_cells(lambda cells: _cast_cells(cells, dtype, subject))
+
+
+def _cast_cells(cells: Column, dtype: str, subject: str) -> Column:
+    if isinstance(cells, Nullable):
+        values = np.where(cells.nulls, cells.values.dtype.type(0), cells.values)
+        return with_nulls(_cast_values(values, dtype, subject), cells.nulls, cells.origin)
+    if np.can_cast(cells.field.dtype, dtype):
+        return widened(cells, dtype)
+    return Dense(_cast_values(cells.array(), dtype, subject))
+
+
+def _cast_values(values: Array, dtype: str, subject: str) -> Array:
+    with np.errstate(invalid="ignore", over="ignore"):
+        result = values.astype(dtype)
+    if result.dtype.kind != "f" and (changed := would_change(values, result.dtype)).any():
+        value = values[changed][0].item()
+        remedy = "Add fill_null before it" if value != value else "Use a type that can, or a map"
+        raise DataError(f"{subject} holds {value!r}, which {dtype} cannot hold. {remedy}.")
+    return result
+
+
+def would_change(values: Array, dtype: np.dtype) -> Array:
+    """Which values an integer or boolean `dtype` cannot hold."""
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    if values.dtype.kind != "f":
+        values = values.view(np.uint8) if values.dtype.kind == "b" else values
+        return (values < low) | (values > high)
+    wide = values.astype(np.float64, copy=False)
+    # high + 1 is a power of two, so unlike high it is exact as a float.
+    fits: Array = (wide >= float(low)) & (wide < float(high + 1)) & (wide == np.floor(wide))
+    return ~fits
+
+
+def exact_value(value: object, dtype: str, subject: str) -> np.generic:
+    """A user's fill or pad value in `dtype`, or a RecipeError if an integer type would change it."""
+    kind = np.dtype(dtype)
+    number = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, int | float):
+        if kind.kind in "fc":
+            with np.errstate(over="ignore"):
+                return np.asarray(number, np.float64).astype(kind)[()]  # type: ignore[return-value]
+        low, high = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
+        if low <= number <= high and number == int(number):
+            exact: np.generic = kind.type(int(number))
+            return exact
+    raise RecipeError(
+        f"{subject} is {dtype}, which cannot hold {value!r}. Give another value, or cast it first."
+    )

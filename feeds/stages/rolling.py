@@ -1,0 +1,114 @@
+"""Windows over consecutive rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from feeds.columns.base import Array, Column
+from feeds.columns.rows import Rows, concat_rows
+from feeds.columns.windows import Windows
+from feeds.errors import RecipeError
+from feeds.plan import rolling
+from feeds.schema import Field, Schema, field_named, require_unused
+from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
+from feeds.stages.split import require_key
+from feeds.tally import Tally
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rolling(PlacedStage):
+    """A chunk makes the windows that start in it."""
+
+    columns: tuple[str, ...]
+    size: int
+    stride: int
+    by: str | None
+    horizon: int
+
+    @property
+    def span(self) -> int:
+        return self.size + self.horizon
+
+    @property
+    def group_column(self) -> str | None:
+        return self.by
+
+    @property
+    def overlap(self) -> int:
+        return (self.span - 1) // self.stride
+
+    def output_schema(self, schema: Schema) -> Schema:
+        if self.by is not None:
+            require_key(schema, self.by, "rolling")
+        result = dict(schema)
+        for name in self.columns:
+            field = field_named(schema, name, "rolling")
+            if field.is_text or field.is_ragged:
+                raise RecipeError(
+                    f"rolling needs numbers of one shape, but {name!r} is {field}. Tokenize or "
+                    "pad it first; to cut sequences into rows of one length, use pack or slide."
+                )
+            result[name] = Field(field.dtype, (self.size, *field.shape))
+            if self.horizon:
+                require_unused(schema, [f"{name}_future"], "rolling")
+                result[f"{name}_future"] = Field(field.dtype, (self.horizon, *field.shape))
+        return result
+
+    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
+        futures = {name for name in self.columns if self.horizon and f"{name}_future" in wanted}
+        return wanted & schema.keys() | futures
+
+    def place(self, survey: Survey) -> Placement:
+        geometry = (survey.group_bounds, self.span, self.stride)
+        before = rolling.windows_before(survey.chunk_bounds, *geometry)
+        counts = np.diff(before)
+        borrowed = np.zeros_like(counts)
+        last_starts = rolling.window_starts(before[1:][counts > 0] - 1, *geometry)
+        borrowed[counts > 0] = last_starts + self.span - survey.chunk_bounds[1:][counts > 0]
+        return Placement(
+            counts=counts,
+            borrowed=np.maximum(borrowed, 0),
+            dropped=(("rolling", rolling.rows_in_no_window(*geometry)),),
+        )
+
+    def cutter(self, survey: Survey, chunk: int) -> Cutter:
+        start, stop = survey.chunk_bounds[chunk : chunk + 2].tolist()
+        return partial(self._cut, survey.groups_of(chunk), start, stop)
+
+    def _cut(
+        self, groups: Array, start: int, stop: int, pieces: Iterator[Rows], tally: Tally
+    ) -> Iterator[Rows]:
+        geometry = (groups, self.span, self.stride)
+        held: list[Rows] = []  # the rows from `start` on
+        count = 0
+        for piece in pieces:
+            held.append(piece)
+            count += len(piece)
+            whole_until = min(start + count - self.span + 1, stop)
+            if whole_until <= start:
+                continue
+            rows = concat_rows(held)
+            numbers = np.arange(*rolling.windows_before(np.array([start, whole_until]), *geometry))
+            if len(numbers):
+                yield self._windows(rows, rolling.window_starts(numbers, *geometry) - start)
+            held = [rows.take(slice(whole_until - start, None))]
+            start, count = whole_until, len(held[0])
+
+    def _windows(self, rows: Rows, starts: Array) -> Rows:
+        columns: dict[str, Column] = {}
+        futures: dict[str, Column] = {}
+        for name, column in rows.columns.items():
+            if name not in self.columns:
+                columns[name] = column.take(starts)
+                continue
+            column.check(name)
+            series = np.ascontiguousarray(column.array())
+            columns[name] = Windows(series, starts, self.size)
+            if self.horizon:
+                futures[f"{name}_future"] = Windows(series, starts + self.size, self.horizon)
+        return Rows(columns | futures, len(starts), rows.origins)
+
+    def __str__(self) -> str:
+        return f"rolling({self.size}, stride={self.stride}, by={self.by!r}, horizon={self.horizon})"

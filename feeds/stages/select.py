@@ -1,0 +1,53 @@
+"""Choosing and naming columns."""
+
+from collections.abc import Iterable, Mapping
+
+from feeds.columns.rows import Rows
+from feeds.errors import RecipeError
+from feeds.schema import Schema, column_names, require_columns, require_unused
+from feeds.stages.base import RowStage
+
+
+class Select(RowStage):
+    """Keeps `columns`, in that order."""
+
+    def __init__(self, columns: str | Iterable[str]) -> None:
+        self._columns = column_names(columns, "select")
+
+    def output_schema(self, schema: Schema) -> Schema:
+        require_columns(schema, self._columns, "select")
+        return {name: schema[name] for name in self._columns}
+
+    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
+        return wanted
+
+    def apply(self, rows: Rows) -> Rows:
+        return rows.with_columns({n: rows[n] for n in self._columns if n in rows.columns})
+
+    def __str__(self) -> str:
+        return f"select({list(self._columns)})"
+
+
+class Rename(RowStage):
+    """Renames columns by `{old: new}`."""
+
+    def __init__(self, mapping: Mapping[str, str]) -> None:
+        if not isinstance(mapping, Mapping) or not all(
+            isinstance(name, str) for pair in mapping.items() for name in pair
+        ):
+            raise RecipeError(f"rename takes {{old name: new name}}, not {mapping!r}.")
+        self._mapping = dict(mapping)
+
+    def output_schema(self, schema: Schema) -> Schema:
+        require_columns(schema, self._mapping, "rename")
+        require_unused(schema.keys() - self._mapping.keys(), self._mapping.values(), "rename")
+        return {self._mapping.get(name, name): field for name, field in schema.items()}
+
+    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
+        return {name for name in schema if self._mapping.get(name, name) in wanted}
+
+    def apply(self, rows: Rows) -> Rows:
+        return rows.with_columns({self._mapping.get(n, n): c for n, c in rows.columns.items()})
+
+    def __str__(self) -> str:
+        return f"rename({self._mapping})"

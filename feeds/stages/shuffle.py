@@ -1,0 +1,40 @@
+"""A new order for the rows of a pool."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from feeds.columns.base import Permutation
+from feeds.columns.rows import Rows, permute_rows
+from feeds.plan.seeds import Purpose, permutation
+from feeds.schema import Schema
+from feeds.stages.base import Context, Stage
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shuffle(Stage):
+    """The first shuffle of a recipe also decides which chunks share a pool."""
+
+    seed: int
+    window: int | None
+    ordinal: int
+
+    orders_rows = needs_pool = varies_by_epoch = shuffles = True
+
+    def output_schema(self, schema: Schema) -> Schema:
+        return schema
+
+    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
+        return wanted
+
+    def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
+        parts = list(pieces)
+        if count := sum(map(len, parts)):
+            place = (context.epoch, self.ordinal, *context.place)
+            order = Permutation(permutation(count, self.seed, Purpose.ROWS, *place))
+            parts = [permute_rows(parts, order)]  # frees the pieces
+            del order
+            yield parts.pop()
+
+    def __str__(self) -> str:
+        window = "" if self.window is None else f", window={self.window}"
+        return f"shuffle(seed={self.seed}{window})"
