@@ -1,0 +1,238 @@
+"""Ragged rows and their masks, padded only when they are expanded."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+
+from feeds.columns.base import Array, Column, Dense, Device, Index
+from feeds.columns.derived import widened
+from feeds.columns.nullable import Nullable
+from feeds.columns.ragged import Ragged, offsets_of
+from feeds.errors import RecipeError
+from feeds.schema import Field
+
+
+@dataclass(frozen=True)
+class Frame:
+    """How wide rows become, and where their cells go."""
+
+    width: int | None  # None for the longest of the rows that are expanded together
+    multiple_of: int = 1
+    pads_left: bool = False
+
+    def widths(self, lengths: Array) -> Array:
+        """The least width that each row can be given."""
+        if self.width is not None:
+            return np.full(len(lengths), self.width)
+        return lengths + -lengths % self.multiple_of
+
+    def width_of(self, lengths: Array) -> int:
+        if self.width is not None:
+            return self.width
+        longest = int(lengths.max(initial=0))
+        return longest + -longest % self.multiple_of
+
+    def mask(self, lengths: Array, width: int, *, of_padding: bool = False) -> Array:
+        """(rows, width): true in the rows' own cells, or else in their padding."""
+        if not width:
+            return np.zeros((len(lengths), 0), bool)
+        masks = _all_masks(width, starts_true=self.pads_left == of_padding)
+        picked: Array = masks[lengths if self.pads_left else width - lengths]
+        return picked.view(bool).reshape(len(lengths), width)
+
+    def places(self, lengths: Array, device: Device) -> tuple[Any, Any]:
+        """On the device, (rows, width) each: a cell's place in its own row, and the mask."""
+        width, ends = self.width_of(lengths), device.upload(lengths)[:, None]
+        places = device.arange(width)[None, :]
+        if self.pads_left:
+            places = places + (ends - width)
+            return places, places >= 0
+        return places, places < ends
+
+
+@dataclass(frozen=True, eq=False)
+class Padded(Column):
+    rows: Ragged  # of numbers, and none longer than the frame
+    fill: np.generic
+    frame: Frame
+
+    @property
+    def field(self) -> Field:
+        cell = self.rows.items.field
+        return Field(cell.dtype, (self.frame.width, *cell.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, index: Index) -> "Padded":
+        return Padded(self.rows.take(index), self.fill, self.frame)
+
+    def joins(self, other: Column) -> bool:
+        is_alike = isinstance(other, Padded) and (
+            (other.frame, other.fill.tobytes()) == (self.frame, self.fill.tobytes())
+        )
+        return joinable(self, is_alike)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> "Padded":
+        return replace(parts[0], rows=Ragged.concat([part.rows for part in parts]))
+
+    def compact(self) -> "Padded":
+        return replace(self, rows=self.rows.compact())
+
+    def expand(self) -> Column:
+        if isinstance(self.rows.items, Dense):
+            return Dense(self.array())
+        cells = self.rows.flat().expand()
+        if not isinstance(cells, Nullable):
+            return Dense(self._spread(cells.array(), self.fill))
+        nulls = self._spread(cells.nulls, np.False_)
+        return Nullable(self._spread(cells.values, self.fill), nulls, cells.origin)
+
+    def array(self, *, copy: bool = False) -> Array:
+        gathered = self._gathered()
+        return self._spread(self.rows.flat().array(), self.fill) if gathered is None else gathered
+
+    def on_device(self, device: Device) -> Any:
+        cells, lengths = self.rows.flat().array(), self.rows.lengths()
+        padding = np.full((1, *cells.shape[1:]), self.fill)
+        source = device.upload_bits(np.concatenate([cells, padding]))
+        places, mask = self.frame.places(lengths, device)
+        places = places + device.upload(offsets_of(lengths)[:-1])[:, None]
+        return device.view(source[places.masked_fill_(~mask, len(cells))], cells.dtype.name)
+
+    def map_cells(self, change: Callable[[Column], Column]) -> "Padded":
+        fill = change(Dense(np.array([self.fill]))).array()[0]
+        return Padded(self.rows.map_cells(change), fill, self.frame)
+
+    @property
+    def expanded_bytes(self) -> int:
+        cell = math.prod(size or 0 for size in self.rows.items.field.shape) * self.fill.itemsize
+        return cell * int(self.lengths().sum())
+
+    @property
+    def shaped_by_batch(self) -> bool:
+        return self.frame.width is None
+
+    def lengths(self) -> Array:
+        return self.frame.widths(self.rows.lengths())
+
+    def check(self, name: str) -> None:
+        self.rows.check(name)
+
+    def _spread(self, cells: Array, fill: np.generic) -> Array:
+        """Writes the rows' cells, given one row after another, over a block of padding."""
+        lengths = self.rows.lengths()
+        width = self.frame.width_of(lengths)
+        out = np.full((len(lengths), width, *cells.shape[1:]), fill)
+        if cells.size:
+            mask = self.frame.mask(lengths, width).reshape(-1)
+            _spans(out.reshape(-1, *cells.shape[1:]), 1)[mask] = _spans(cells, 1)
+        return out
+
+    def _gathered(self) -> Array | None:
+        """Copies a full width from where each row is stored, and overwrites what is not the row.
+
+        That is the faster way if there is little padding. None where it is not, or cannot be done.
+        """
+        items, offsets, picks = self.rows.items, self.rows.offsets, self.rows.picks
+        if not isinstance(items, Dense) or not items.values.flags.c_contiguous:
+            return None
+        starts, stops = offsets[:-1], offsets[1:]
+        if picks is not None:
+            starts, stops = starts[picks], stops[picks]
+        lengths, cells = stops - starts, items.values
+        width = self.frame.width_of(lengths)
+        if not cells.size or 2 * lengths.sum() <= len(lengths) * width:
+            return None
+        firsts = stops - width if self.frame.pads_left else starts
+        if firsts.min() < 0 or firsts.max() + width > len(cells):
+            return None
+        out: Array = _spans(cells, width)[firsts].view(cells.dtype)
+        out = out.reshape(len(lengths), width, *cells.shape[1:])
+        if lengths.min() < width:
+            out[self.frame.mask(lengths, width, of_padding=True)] = self.fill
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class Mask(Column):
+    """Which cells of padded rows are their own."""
+
+    sizes: Array  # (rows,)
+    frame: Frame
+
+    @property
+    def field(self) -> Field:
+        return Field("bool", (self.frame.width,))
+
+    @property
+    def nbytes(self) -> int:
+        return self.sizes.nbytes
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def take(self, index: Index) -> "Mask":
+        return Mask(self.sizes[index], self.frame)
+
+    def joins(self, other: Column) -> bool:
+        return joinable(self, isinstance(other, Mask) and other.frame == self.frame)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> "Mask":
+        return Mask(np.concatenate([part.sizes for part in parts]), parts[0].frame)
+
+    def compact(self) -> "Mask":
+        return Mask(np.ascontiguousarray(self.sizes), self.frame)
+
+    def array(self, *, copy: bool = False) -> Array:
+        return self.frame.mask(self.sizes, self.frame.width_of(self.sizes))
+
+    def on_device(self, device: Device) -> Any:
+        return self.frame.places(self.sizes, device)[1]
+
+    def map_cells(self, change: Callable[[Column], Column]) -> Column:
+        # A mask has no nulls and every type holds 0 and 1, so only its type can change.
+        return widened(self, change(Dense(np.array([False, True]))).field.dtype)
+
+    @property
+    def expanded_bytes(self) -> int:
+        return int(self.lengths().sum())
+
+    @property
+    def shaped_by_batch(self) -> bool:
+        return self.frame.width is None
+
+    def lengths(self) -> Array:
+        return self.frame.widths(self.sizes)
+
+
+def joinable(column: Column, is_alike: bool) -> bool:
+    """Columns that differ are joined by expanding them, which a width left to the batch forbids."""
+    if column.shaped_by_batch and not is_alike:
+        raise RecipeError(
+            "The feeds of a mix pad a column to its batch in different ways. Call pad after mix."
+        )
+    return is_alike
+
+
+def _spans(cells: Array, size: int) -> Array:
+    """Item i is `cells[i : i + size]` as one opaque value, which moves with one memcpy."""
+    cells = np.ascontiguousarray(cells)
+    step = cells.nbytes // len(cells)
+    return np.ndarray(len(cells) - size + 1, f"V{size * step}", cells, 0, (step,))
+
+
+@lru_cache(1024)
+def _all_masks(width: int, *, starts_true: bool) -> Array:
+    """Item i is a mask that keeps its first value for `width - i` cells."""
+    return _spans(np.repeat([starts_true, not starts_true], width), width)

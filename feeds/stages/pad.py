@@ -1,0 +1,145 @@
+"""Ragged rows as rows of one width."""
+
+import numbers
+from collections.abc import Iterable
+
+import numpy as np
+
+from feeds.columns.base import Column, Dense
+from feeds.columns.nullable import Nullable
+from feeds.columns.padded import Frame, Mask, Padded
+from feeds.columns.ragged import Ragged
+from feeds.columns.rows import Rows
+from feeds.errors import DataError, RecipeError, one_of, whole_number
+from feeds.schema import Field, Schema, column_names, field_named, require_unused
+from feeds.stages.base import RowStage
+from feeds.stages.cast import exact_value
+
+MAX_WIDTH = 1 << 26
+
+
+class Pad(RowStage):
+    """Pads the first axis to `length`, or to the batch's longest, and adds `<column>_mask`.
+
+    A row that is too long is an error, unless `truncate` says which end to cut. The width is
+    rounded up to `multiple_of`.
+    """
+
+    changes_values = True
+
+    def __init__(
+        self,
+        columns: str | Iterable[str],
+        length: int | None = None,
+        *,
+        value: float = 0,
+        side: str = "right",
+        truncate: str | None = None,
+        multiple_of: int = 1,
+    ) -> None:
+        self._columns = column_names(columns, "pad")
+        self._length = None if length is None else row_width("pad's length", length)
+        self._value = pad_value("pad", value)
+        one_of("pad's side", side, ("right", "left"))
+        one_of("pad's truncate", truncate, ("right", "left", None))
+        if truncate and length is None:
+            raise RecipeError("pad: truncate needs a length to cut rows to.")
+        self._side, self._truncate = side, truncate
+        multiple_of = row_width("pad's multiple_of", multiple_of)
+        width = self._length and self._length + -self._length % multiple_of
+        self._frame = Frame(width, multiple_of, pads_left=side == "left")
+
+    @property
+    def pads_to_batch(self) -> bool:
+        return self._length is None
+
+    def output_schema(self, schema: Schema) -> Schema:
+        require_unused(schema, [f"{name}_mask" for name in self._columns], "pad")
+        result = dict(schema)
+        for name in self._columns:
+            field = sequence_field(schema, name, "pad")
+            exact_value(self._value, field.dtype, f"pad: column {name!r}")
+            result[name] = Field(field.dtype, (self._frame.width, *field.shape[1:]))
+            result[f"{name}_mask"] = Field("bool", (self._frame.width,))
+        return result
+
+    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
+        return wanted & schema.keys() | {n for n in self._columns if f"{n}_mask" in wanted}
+
+    def apply(self, rows: Rows) -> Rows:
+        columns = dict(rows.columns)
+        for name in filter(rows.columns.__contains__, self._columns):
+            lists = self._fitted(as_ragged(rows[name], name, "pad"), f"{name!r}{rows.where}")
+            fill = exact_value(self._value, lists.field.dtype, f"pad: column {name!r}")
+            columns[name] = Padded(lists, fill, self._frame)
+            columns[f"{name}_mask"] = Mask(lists.lengths(), self._frame)
+        return rows.with_columns(columns)
+
+    def _fitted(self, lists: Ragged, subject: str) -> Ragged:
+        lengths = lists.lengths()
+        if self._length is None or (longest := int(lengths.max(initial=0))) <= self._length:
+            return lists
+        if not self._truncate:
+            raise DataError(
+                f"column {subject} has a row of length {longest}, above pad's length of "
+                f'{self._length}. Raise the length, or pass truncate="right" or "left".'
+            )
+        # Each row becomes two lists, the part that stays and the part that goes.
+        kept = np.minimum(lengths, self._length)
+        cuts_left = self._truncate == "left"
+        parts = np.stack([lengths - kept, kept] if cuts_left else [kept, lengths - kept], axis=1)
+        return Ragged.of_lengths(lists.flat(), parts.ravel()).take(slice(int(cuts_left), None, 2))
+
+    def __str__(self) -> str:
+        return (
+            f"pad({list(self._columns)}, {self._length}, value={self._value!r}, "
+            f"side={self._side!r}, truncate={self._truncate!r}, "
+            f"multiple_of={self._frame.multiple_of})"
+        )
+
+
+def row_width(what: str, value: object) -> int:
+    if (width := whole_number(what, value)) > MAX_WIDTH:
+        raise RecipeError(f"{what} can be at most {MAX_WIDTH:,}, not {width:,}.")
+    return width
+
+
+def pad_value(call: str, value: object) -> object:
+    number = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(number, numbers.Real):
+        raise RecipeError(f"{call}'s value must be a number, not {value!r}.")
+    return number
+
+
+def sequence_field(schema: Schema, name: str, call: str) -> Field:
+    """The field of a column whose rows are sequences of numbers, or of arrays of one shape."""
+    field = field_named(schema, name, call)
+    if field.is_text:
+        raise RecipeError(f"{call}: column {name!r} holds {field}. Call tokenize first.")
+    if not field.shape:
+        raise RecipeError(
+            f"{call}: column {name!r} holds one {field} a row, not a sequence. To make sequences "
+            "of consecutive rows, use rolling."
+        )
+    if None in field.shape[1:]:
+        raise RecipeError(
+            f"{call}: column {name!r} is {field}, and only its first axis may vary. Store the inner "
+            "lists with a fixed size, or make each row an array in a map."
+        )
+    return field
+
+
+def as_ragged(column: Column, name: str, call: str) -> Ragged:
+    """A column of sequences as lists, even if its type says that all are equally long."""
+    if column.shaped_by_batch:
+        raise RecipeError(f"{call}: column {name!r} is already padded. Leave that pad out.")
+    plain = column if isinstance(column, Ragged) else column.expand()
+    if isinstance(plain, Ragged):
+        return plain
+    assert isinstance(plain, Dense | Nullable)
+    count, length, *cell = plain.values.shape
+    values = plain.values.reshape(count * length, *cell)
+    items: Column = Dense(values)
+    if isinstance(plain, Nullable):
+        items = Nullable(values, plain.nulls.reshape(values.shape), plain.origin)
+    return Ragged.of_lengths(items, np.full(count, length))
