@@ -104,8 +104,8 @@ def split(
     _one_column("train_test_split's within", within)
     if (within and is_random) or (by and not is_random):
         raise RecipeError(
-            "train_test_split: by= holds out random groups, and within= with shuffle=False the last "
-            "rows of every group. Give one of these."
+            "train_test_split: by= holds out random groups, and within= with shuffle=False the "
+            "last rows of every group. Give one of these."
         )
     windows = [stage for stage in recipe.stages if stage.overlap != 0]
     stored_overlap = 0 if isinstance(recipe.source, Mix) else recipe.source.overlap

@@ -8,7 +8,7 @@ from feeds import arranging
 from feeds.describe import describe
 from feeds.errors import whole_number
 from feeds.outputs import Columns, Outputs
-from feeds.stages.base import Stage
+from feeds.stages.base import RowStage, Stage
 from feeds.stages.cast import Cast
 from feeds.stages.fill_null import FillNull
 from feeds.stages.functions import Filter, FlatMap, Map, RandomMap
@@ -68,6 +68,8 @@ class Feed(Outputs):
 
         A class is built once per process. `num_cpus` and `memory` go to Ray.
         """
+        if isinstance(fn, RowStage):  # a fitted object, or one of feeds.stages
+            return self._then(fn)
         return self._then(Map(fn, format=format, num_cpus=num_cpus, memory=memory))
 
     def filter(

@@ -123,9 +123,12 @@ class Recipe:
                 f"{stage} cannot follow {padder}, whose width is known only in a batch. Call it "
                 "earlier, or give pad a length."
             )
-        if stage.shuffles and not self.shuffle:
-            if taker := next((one for one in earlier if one.limits_rows and not one.placed), None):
-                raise RecipeError(f"Here, shuffle must come before {taker}.")
+        taker = next((one for one in earlier if one.limits_rows and not one.placed), None)
+        if taker and stage.shuffles and not self.shuffle:
+            raise RecipeError(
+                f"shuffle would change which rows {taker} keeps, because of the stages before it. "
+                "Call shuffle before take."
+            )
         if stage.placed:
             self._check_counts_are_fixed(stage)
 

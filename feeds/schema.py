@@ -100,4 +100,4 @@ def number_dtype(dtype: object, call: str) -> str:
             f"{call}: {dtype!r} is not a number type. Use bool, int8 to int64, uint8 to uint64, or "
             "float16 to float64."
         )
-    return found.name
+    return str(found.name)

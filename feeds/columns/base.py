@@ -93,7 +93,7 @@ class Column(ABC):
         raise DataError(f"holds {self.field}, where numbers of one shape are needed.")
 
     def on_device(self, device: Device) -> Any:
-        """What `array` gives, as a new tensor. Lazy kinds upload their narrow form and expand it."""
+        """What `array` gives, as a new tensor. Lazy kinds upload their narrow form."""
         return device.upload(self.array())
 
     def coordinates(self) -> tuple[Array, Array]:

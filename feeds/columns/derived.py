@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Device, Index, Permutation
+from feeds.columns.base import Array, Column, Dense, Device, Index, Permutation
 from feeds.columns.rows import concat, permute
 from feeds.schema import Field
 
@@ -65,6 +65,11 @@ class Derived(Column):
 
     def on_device(self, device: Device) -> Any:
         return self.formula(*(column.on_device(device) for column in self.inputs)).contiguous()
+
+    def map_cells(self, change: Callable[[Column], Column]) -> Column:
+        if not isinstance(cast := self.formula, AsType):
+            return super().map_cells(change)
+        return self.inputs[0].map_cells(lambda cells: change(Dense(cast(cells.array()))))
 
     @property
     def expanded_bytes(self) -> int:

@@ -50,9 +50,9 @@ class Nullable(Column):
         fill = False if self.values.dtype == np.bool_ else 0
         where = f" in {self.origin}" if self.origin else ""
         raise DataError(
-            f"column {name!r}{where} has {self.nulls.sum()} nulls, which {self.values.dtype} cannot "
-            f'hold. Add .fill_null({{"{name}": {fill}}}), or .cast({{"{name}": "float32"}}) to get '
-            "NaN."
+            f"column {name!r}{where} has {self.nulls.sum()} nulls, which {self.values.dtype} "
+            f'cannot hold. Add .fill_null({{"{name}": {fill}}}), or .cast({{"{name}": "float32"}}) '
+            "to get NaN."
         )
 
 

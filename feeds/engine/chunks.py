@@ -58,8 +58,9 @@ class StagedChunks(Chunks):
         self.stored_rows, self.stored_bytes = inner.stored_rows, inner.stored_bytes
         self.dropped = inner.dropped
         self._growth = rows_per_row(inner.schema, steps)
-        known = inner.counts is not None and self._growth is not None
-        self.counts = inner.counts * self._growth if known else None  # type: ignore[operator]
+        self.counts = None
+        if inner.counts is not None and self._growth is not None:
+            self.counts = inner.counts * self._growth
 
     def reader(self, spans: Sequence[Span], columns: Collection[str] | None) -> ChunkReader:
         stages = Chain(self._inner.schema, self._steps, columns)

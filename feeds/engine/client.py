@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -12,10 +12,11 @@ from ray import cloudpickle
 from ray.exceptions import RayActorError, RayError
 
 from feeds.engine import cluster
-from feeds.engine.orders import Order, Server, Slab, Stopped, Waiting
+from feeds.engine.orders import Form, Order, Server, Slab, Stopped, Waiting
 from feeds.engine.packing import unpack
 from feeds.engine.slabs import Block, Key
 from feeds.errors import FeedError, RecipeError
+from feeds.plan.dealing import Seating
 from feeds.plan.pools import Layout
 from feeds.state import Identity
 
@@ -27,29 +28,30 @@ _handles_kept: dict[str, Any] = {}
 
 
 class DealerClient(Server):
-    def __init__(self, order: Order, name: str, rank: int, address: str | None = None) -> None:
-        self._order, self._name, self._rank, self._address = order, name, rank, address
+    def __init__(self, order: Order, name: str, rank: int) -> None:
+        """Starts the dealer if no other rank has. It boots in the background."""
+        self._order, self._name, self._rank = order, name, rank
         self._identity = Identity(order.recipe)
+        self._session = _session()
+        self._seating: Seating | None = None
         self._lock = threading.Lock()
         self._dealer: Any = None
         self._joined: Any = None
+        self._find()
 
-    def start(self) -> tuple[Any, Any]:
-        """The dealer, which boots in the background, and its answer to this rank's joining."""
-        with self._lock:
-            if self._dealer is None:
-                cluster.connect(self._address)
-                self._dealer = _find_or_start(self._name, self._order)
-                identity = self._identity
-                self._joined = self._dealer.join.remote(self._rank, identity.data, identity.recipe)
-            return self._dealer, self._joined
+    def seating(self, stop: threading.Event) -> Seating:
+        if self._seating is None:
+            self._seating = self._call(lambda _: self._joined, stop)
+            self._order = replace(self._order, seating=self._seating)
+        return self._seating
 
     def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Slab]:
+        form = Form(layout, self.seating(stop))
         previous: Key | None = None
 
         def next_slab(key: Key) -> Slab:
             nonlocal previous
-            find = partial(self._refs, layout, key, previous, stop)
+            find = partial(self._refs, form, key, previous, stop)
             previous = key
             return cache(partial(self._block, [], find, stop))
 
@@ -62,7 +64,7 @@ class DealerClient(Server):
     def close(self) -> None:
         with self._lock:
             dealer, self._dealer = self._dealer, None
-        if dealer is None or not ray.is_initialized():
+        if dealer is None or _session() != self._session:
             return
         with contextlib.suppress(RayError):
             is_alone = self._order.seating.ranks == 1
@@ -70,12 +72,22 @@ class DealerClient(Server):
                 _handles_kept.pop(self._name, None)
                 ray.kill(dealer)
             else:
-                _handles_kept.setdefault(self._name, dealer)
+                _handles_kept[self._name] = dealer
 
-    def _refs(self, layout: Layout, key: Key, previous: Key | None, stop: threading.Event) -> Any:
+    def _find(self) -> tuple[Any, Any]:
+        """The dealer, and its answer to this rank's joining."""
+        with self._lock:
+            self._require_ray()
+            if self._dealer is None:
+                self._dealer = _find_or_start(self._name, self._order)
+                identity = self._identity
+                self._joined = self._dealer.join.remote(self._rank, identity.data, identity.recipe)
+            return self._dealer, self._joined
+
+    def _refs(self, form: Form, key: Key, previous: Key | None, stop: threading.Event) -> Any:
         patience = cluster.Patience(self._order.timeout)
         while True:
-            answer = self._call(lambda d: d.slab.remote(self._rank, layout, key, previous), stop)
+            answer = self._call(lambda d: d.slab.remote(self._rank, form, key, previous), stop)
             if not isinstance(answer, Waiting):
                 return answer
             if answer.needs:
@@ -86,33 +98,57 @@ class DealerClient(Server):
     def _block(
         self, refs: list[Any], find: Callable[[], list[Any]], stop: threading.Event, number: int
     ) -> Block:
-        for losses in range(MAX_LOSSES):
+        for _ in range(MAX_LOSSES):
             refs[:] = refs or find()
             try:
-                block: Block = unpack(_get(refs[number], stop))
+                block: Block = unpack(self._get(refs[number], stop))
                 return block
             except RayError as error:
-                if losses + 1 == MAX_LOSSES:
-                    raise FeedError(f"Ray lost a slab {MAX_LOSSES} times: {error}") from None
-                refs.clear()
-                self._call(lambda dealer: dealer.restart.remote(self._rank), stop)
-        raise AssertionError
+                loss = error
+            lost, refs[:] = refs[number].hex(), []
+            self._call(partial(_report_loss, lost), stop)
+        raise FeedError(f"Ray lost the same rows {MAX_LOSSES} times: {loss}")
 
     def _call(self, request: Callable[[Any], Any], stop: threading.Event) -> Any:
         for losses in range(MAX_LOSSES):
-            dealer, joined = self.start()
+            dealer, joined = self._find()
             try:
-                answer = _get(joined, stop) or _get(request(dealer), stop)
+                if not isinstance(answer := self._get(joined, stop), FeedError):
+                    answer = self._get(request(dealer), stop)
             except RayActorError as error:
-                if losses + 1 == MAX_LOSSES or getattr(error, "actor_init_failed", False):
-                    raise FeedError(f"The feed's dealer could not be started: {error}") from None
+                loss = error
+                if getattr(error, "actor_init_failed", False):
+                    break
                 with self._lock:
                     self._dealer = None if self._dealer is dealer else self._dealer
-                time.sleep(0.1 * losses)
+                stop.wait(0.05 * 2**losses)  # its name is free only once Ray has seen it die
                 continue
             if isinstance(answer, FeedError):
                 raise answer
             return answer
+        raise FeedError(f"The feed's dealer could not be started: {loss}")
+
+    def _get(self, ref: Any, stop: threading.Event) -> Any:
+        while not stop.is_set():
+            self._require_ray()
+            if ray.wait([ref], timeout=0.1)[0]:
+                return ray.get(ref)
+        raise Stopped
+
+    def _require_ray(self) -> None:
+        if _session() != self._session:  # any other call would start a new Ray
+            raise FeedError("Ray was shut down while the loader was open. Close loaders first.")
+
+
+def _session() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_worker_id()
+
+
+def _report_loss(ref: str, dealer: Any) -> Any:
+    return dealer.lost.remote(ref)
 
 
 def _find_or_start(name: str, order: Order) -> Any:
@@ -145,10 +181,3 @@ def _dealer_class() -> Any:
     from feeds.engine.dealer import Dealer  # loads Ray Data, which only the first rank needs
 
     return ray.remote(Dealer)
-
-
-def _get(ref: Any, stop: threading.Event) -> Any:
-    while not ray.wait([ref], timeout=0.1)[0]:
-        if stop.is_set():
-            raise Stopped
-    return ray.get(ref)

@@ -5,7 +5,6 @@ It holds nothing that a rank cannot ask for again, so if it dies the ranks start
 
 import asyncio
 import itertools
-import logging
 import pickle
 import time
 from dataclasses import dataclass
@@ -13,13 +12,14 @@ from typing import Any
 
 import ray
 
-from feeds.engine.orders import Order, Waiting
+from feeds.engine.orders import Form, Order, Waiting
 from feeds.engine.passes import RayRunner
 from feeds.engine.program import Program
-from feeds.engine.ray_data import poll_tasks_every
+from feeds.engine.ray_data import tune_for_dealer
 from feeds.engine.slabs import Key, SlabMaker, as_feed_error
 from feeds.engine.stream import Stream
 from feeds.errors import FeedError, RecipeError
+from feeds.plan.dealing import Seating
 from feeds.plan.pools import Layout
 from feeds.state import Identity
 
@@ -29,15 +29,14 @@ ORPHAN_S = 120.0
 
 @dataclass(frozen=True)
 class _Read:
-    layout: Layout
+    form: Form
     stream: Stream
 
 
 class Dealer:
     def __init__(self, packed: bytes) -> None:
         order: Order = pickle.loads(packed)
-        logging.getLogger("ray.data").setLevel(logging.WARNING)
-        poll_tasks_every(0.02)
+        tune_for_dealer()
         self._order = order
         self._identity = Identity(order.recipe)
         self._programs: dict[Layout, asyncio.Future[Program]] = {}
@@ -48,27 +47,29 @@ class Dealer:
         self._last_call = time.monotonic()
         self._watch: asyncio.Task[None] | None = None
 
-    async def join(self, rank: int, data: list[list[str]], recipe: list[str]) -> FeedError | None:
+    async def join(
+        self, rank: int, data: list[list[str]], recipe: list[str]
+    ) -> Seating | FeedError:
         self._present.add(rank)
         if difference := self._identity.difference(data, recipe):
             return RecipeError(
                 f"Rank {rank} made its loader from {difference} Make the feed once, outside the "
                 "training function, and call loader() in the same order on every rank."
             )
-        return None
+        return self._order.seating
 
     async def slab(
-        self, rank: int, layout: Layout, key: Key, previous: Key | None
+        self, rank: int, form: Form, key: Key, previous: Key | None
     ) -> list[Any] | Waiting | FeedError:
         """The references to a slab's blocks, or why there are none yet."""
         self._last_call = time.monotonic()
-        planning = self._program(layout)
+        planning = self._program(form.layout)
         if not planning.done() and not (await asyncio.wait([planning], timeout=POLL_S))[0]:
             return Waiting(None, started=True)
         if error := planning.exception():
-            del self._programs[layout]
+            self._programs.pop(form.layout, None)
             return as_feed_error(error)
-        stream = self._attach(rank, planning.result(), key, previous)
+        stream = self._attach(rank, form, planning.result(), key, previous)
         await stream.wait_until(lambda: key in stream.shelf.slabs, POLL_S)
         if found := stream.shelf.slabs.get(key):
             return found.refs
@@ -76,10 +77,10 @@ class Dealer:
             self._detach(rank)  # so that another try starts afresh
         return stream.error or Waiting(stream.needs, started=stream.has_started)
 
-    async def restart(self, rank: int) -> None:
-        """Ends the rank's read, of which Ray has lost a block for good."""
+    async def lost(self, block: str) -> None:
+        """Ends any read that still deals a block which Ray could not bring back."""
         for name, read in list(self._reads.items()):
-            if rank in read.stream.shelf.places:
+            if any(ref.hex() == block for s in read.stream.shelf.slabs.values() for ref in s.refs):
                 self._reads.pop(name).stream.close()
 
     async def room(self, stream: int, key: Key) -> bool:
@@ -113,20 +114,22 @@ class Dealer:
         _ = program.needs  # takes any counting pass here, off the event loop
         return program
 
-    def _attach(self, rank: int, program: Program, key: Key, previous: Key | None) -> Stream:
-        """The stream that will give the rank its slab: a new one if it has fallen too far behind."""
+    def _attach(
+        self, rank: int, form: Form, program: Program, key: Key, previous: Key | None
+    ) -> Stream:
+        """The stream that will give the rank its slab: a new one if it is too far behind."""
         self._seen.add(rank)
         usable = [
             read.stream
             for read in self._reads.values()
-            if read.layout == program.layout and read.stream.shelf.can_serve(key, previous)
+            if read.form == form and read.stream.shelf.can_serve(key, previous)
         ]
         stream = max(usable, key=lambda one: len(one.shelf.places), default=None)
         if stream is None:
             name, order = next(self._names), self._order
-            maker = SlabMaker.of(order.recipe, program.pipeline, order.seating, order.expand_late)
+            maker = SlabMaker.of(order.recipe, program.pipeline, form.seating, order.expand_late)
             stream = Stream(name, program, maker, key, order.pools_ahead)
-            self._reads[name] = _Read(program.layout, stream)
+            self._reads[name] = _Read(form, stream)
         stream.ask(rank, key)
         self._detach(rank, but=stream)
         # Ranks on other streams may be about to follow, as after load_state_dict.

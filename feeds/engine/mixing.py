@@ -81,7 +81,9 @@ class MixedSupply(PoolSupply):
                 programs, self._tracks(epoch), starts, stops, strict=True
             )
         ]
-        turns = partial(mixing.turns, np.subtract(stops, starts), self._mix.seed, epoch, pool)
+        turns = partial(
+            mixing.turns, np.subtract(stops, starts).tolist(), self._mix.seed, epoch, pool
+        )
         piece_rows = CALLS_PER_PIECE * self._layout.call_rows
         return partial(_read_mixed, parts, list(self._mix.parts), names, turns, piece_rows)
 

@@ -27,6 +27,14 @@ class Order:
 
 
 @dataclass(frozen=True)
+class Form:
+    """Ranks can share a read only if they agree on this."""
+
+    layout: Layout
+    seating: Seating
+
+
+@dataclass(frozen=True)
 class Waiting:
     """Why the dealer has no slab yet."""
 
@@ -40,6 +48,10 @@ class Stopped(Exception):
 
 class Server(ABC):
     """One rank's way to the slabs."""
+
+    @abstractmethod
+    def seating(self, stop: threading.Event) -> Seating:
+        """How slabs are cut into blocks. Ranks on nodes of different sizes must agree on it."""
 
     @abstractmethod
     def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Slab]:
@@ -58,6 +70,9 @@ class LocalServer(Server):
     def __init__(self, order: Order) -> None:
         self._order = order
         self._programs: dict[Layout, Program] = {}
+
+    def seating(self, stop: threading.Event) -> Seating:
+        return self._order.seating
 
     def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Slab]:
         order, program = self._order, self._program(layout)

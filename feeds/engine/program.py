@@ -75,6 +75,7 @@ class Program:
 
     def known_pool_rows(self, epoch: int) -> Array | None:
         """The rows of each pool, if that takes no pass beyond those that planning needs."""
+        rows: Array | None
         if takes := self._takes():
             last, ordinal = takes[-1]
             rows = self._quotas(epoch)[0][ordinal][: self.pool_count(epoch)]
@@ -119,7 +120,7 @@ class Program:
         return [(index, ordinal) for ordinal, index in enumerate(limits) if index >= self._first]
 
     def _plan_quotas(self, epoch: int) -> tuple[dict[int, Array], Counter[str]]:
-        """For each such take, the rows that each pool may pass; and the rows that they leave out."""
+        """For each such take, the rows that each pool may pass; and the rows left out."""
         if not (takes := self._takes()):
             return {}, Counter()
         index, ordinal = takes[-1]

@@ -9,8 +9,10 @@ tests/engine/test_ray_data.py holds each assumption:
 - `_consumer_idling` would start tasks against the policy whenever the output has been collected.
 """
 
+import logging
 import queue
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +29,9 @@ from ray.data._internal.execution.backpressure_policy import (
 
 from feeds.engine.packing import pack, unpack
 
+THREAD = "feeds-execution"
+DATASET = "feeds_run"
+DEALER_POLL_S = 0.02  # for finished blocks; Ray Data's default is 0.1
 MAX_TASK_RETRIES = 8
 MIN_RUN_ITEMS = 8
 MAX_RUN_ITEMS = 256
@@ -56,7 +61,7 @@ class Execution:
         work: Callable[[Any], Iterator[Any]],
         items: Iterator[Any],
         options: dict[str, Any],
-        deliver: Callable[[Output | BaseException | None], None],
+        deliver: Callable[[Output | BaseException | None], object],
     ) -> None:
         self._work, self._items, self._options, self._deliver = work, items, options, deliver
         self._changed = threading.Condition()
@@ -66,7 +71,7 @@ class Execution:
         self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
         self._runs = queue.SimpleQueue()
         for target in (self._start_runs, self._collect):
-            threading.Thread(target=target, name="feeds-execution", daemon=True).start()
+            threading.Thread(target=target, name=THREAD, daemon=True).start()
 
     def allow(self, tickets: int) -> None:
         """Lets the first `tickets` tasks start."""
@@ -105,6 +110,7 @@ class Execution:
 
     def _start(self, blocks: list[pa.Table], first: int) -> tuple[Any, Any]:
         dataset = ray.data.from_blocks(blocks)
+        dataset.set_name(DATASET)
         gate = f"{id(self)}-{first}"
         _configure(dataset.context, gate)
         dataset = dataset.map_batches(
@@ -115,7 +121,7 @@ class Execution:
             **self._options,
         )
         executor = dataset._create_executor()
-        executor._consumer_idling = lambda: False  # type: ignore[method-assign]
+        executor._consumer_idling = lambda: False
         _gates[gate] = lambda task, timeout: self._admits(first + task, timeout)
         try:
             bundles = dataset._build_bundle_iterator(executor)
@@ -144,10 +150,24 @@ class Execution:
             self._deliver(outcome)
 
 
-def poll_tasks_every(seconds: float) -> None:
-    """Ray Data looks for finished blocks ten times a second. Call this only in a process of ours."""
-    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = seconds
+def tune_for_dealer() -> None:
+    """Changes settings of the whole process, so call it only in one of ours."""
+    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = DEALER_POLL_S
+    # Ray Data calls ray.get on threads of its own, which Ray takes for the event loop.
+    logging.getLogger("ray._private.worker").addFilter(
+        lambda record: "blocking ray.get" not in record.getMessage()
+    )
 
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drops Ray Data's notes on the start and end of each run. Failures are raised anyway."""
+    return record.threadName != THREAD and f"{DATASET}_" not in record.getMessage()
+
+
+for _module in ("progress", "logging", "execution.streaming_executor"):
+    logging.getLogger(f"ray.data._internal.{_module}").addFilter(_is_worth_logging)
+# Only this argument can limit retries, which are endless by default.
+warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
 
 _Gate = Callable[[int, float], bool]
 
@@ -182,7 +202,7 @@ def _configure(context: DataContext, gate: str) -> None:
     context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_GatePolicy])
     context.set_config("feeds.gate", gate)
     context.op_resource_reservation_enabled = False
-    context._max_num_blocks_in_streaming_gen_buffer = None
+    context._max_num_blocks_in_streaming_gen_buffer = None  # type: ignore[assignment]
     context.execution_no_progress_timeout_s = -1  # a trainer may pause for as long as it likes
     context.issue_detectors_config.detectors = []
     context.memory_usage_poll_interval_s = None

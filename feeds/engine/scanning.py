@@ -10,6 +10,7 @@ from feeds.engine.program import Program
 from feeds.engine.runner import Needs, Runner, default_timeout, run_here, with_progress
 from feeds.engine.task import Pipeline, Pool
 from feeds.errors import DataError
+from feeds.plan.pools import Layout
 from feeds.recipe import Recipe
 from feeds.scan import Scan
 from feeds.schema import Schema
@@ -55,6 +56,22 @@ def found_schema(recipe: Recipe) -> Schema:
     for stage in recipe.stages[later + 1 :]:
         schema = stage.output_schema(schema or {})
     return schema or {}
+
+
+def rows_without_pass(recipe: Recipe, layout: Layout, epoch: int) -> int | None:
+    """The rows in an epoch, if the manifest and earlier passes tell."""
+
+    def refuse(work: Callable[[Any], T], items: Any, needs: Needs) -> Iterator[T]:
+        raise _PassNeeded
+
+    try:
+        return int(Program(recipe, layout, refuse).pool_rows(epoch).sum())
+    except _PassNeeded:
+        return None
+
+
+class _PassNeeded(Exception):
+    pass
 
 
 def run_on_ray(work: Callable[[Any], T], items: Any, needs: Needs) -> Iterator[T]:

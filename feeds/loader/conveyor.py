@@ -1,12 +1,13 @@
 """The background work of a loader: fetch slabs, cut steps, make batches."""
 
 import threading
+from collections.abc import Iterator
 
 from feeds.engine.orders import Order, Server
 from feeds.loader.batches import BatchMaker, Ready
 from feeds.loader.options import Options
 from feeds.loader.prefetch import Prefetch
-from feeds.loader.shares import shares
+from feeds.loader.shares import Share, shares
 from feeds.loader.steps import Cutting, steps
 from feeds.plan.cursor import Cursor
 from feeds.plan.pools import Layout
@@ -42,7 +43,7 @@ class Conveyor:
             label=order.recipe.source.label,
         )
         self._stop = threading.Event()
-        own = shares(server.reading(layout, self._stop), cursor, order.seating, rank)
+        own = _own_shares(server, layout, cursor, rank, self._stop)
         self._shares = Prefetch(own, lambda _: 1, self._stop)
         self._batches = Prefetch(
             map(make, steps(self._shares, cursor, cutting)),
@@ -63,3 +64,10 @@ class Conveyor:
             stage.wake()
         for stage in (self._shares, self._batches):
             stage.join(JOIN_S)
+
+
+def _own_shares(
+    server: Server, layout: Layout, cursor: Cursor, rank: int, stop: threading.Event
+) -> Iterator[Share]:
+    seating = server.seating(stop)
+    yield from shares(server.reading(layout, stop), cursor, seating, rank)

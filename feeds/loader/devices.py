@@ -21,7 +21,7 @@ class Host:
 
     @contextlib.contextmanager
     def making(self) -> Iterator[list[torch.cuda.Event]]:
-        """Wraps the making of some batches. Afterwards the list holds what their user must await."""
+        """Wraps the making of some batches. The list then holds what their user must await."""
         yield []
 
     def hand_over(self, tensors: list[torch.Tensor], events: list[torch.cuda.Event]) -> None:

@@ -1,5 +1,6 @@
 """The cursor that a training loop holds."""
 
+import atexit
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -7,6 +8,7 @@ from typing import Any, Self
 
 from feeds import state as states
 from feeds.engine.orders import Order, Server
+from feeds.engine.scanning import rows_without_pass
 from feeds.errors import FeedError, StateError, whole_number
 from feeds.loader.batches import BatchMaker, Ready
 from feeds.loader.conveyor import Conveyor
@@ -32,6 +34,14 @@ class _Running:
     def close(self) -> None:
         self.pause()
         self.server.close()
+
+
+_still_running: "weakref.WeakSet[_Running]" = weakref.WeakSet()
+
+
+def _pause_all() -> None:
+    for running in list(_still_running):
+        running.pause()
 
 
 class Loader:
@@ -80,7 +90,9 @@ class Loader:
                 f"This loader has no len(): {hider} hides the number of steps. feed.count() gives "
                 "the rows, in one pass."
             )
-        rows = self._open().server.rows(self._layout, self.epoch)
+        rows = rows_without_pass(recipe, self._layout, self.epoch)
+        if rows is None:
+            rows = self._open().server.rows(self._layout, self.epoch)
         step = recipe.batching.units_per_step(ranks)
         return steps_in_epoch(rows, step, ranks, recipe.batching.tail)
 
@@ -167,6 +179,10 @@ class Loader:
             self._make = BatchMaker(target_for(device), options.as_tuple, options.sparse)
             self._running = _Running(self._serve())
             self._finalizer = weakref.finalize(self, self._running.close)
+            _still_running.add(self._running)
+            # Hooks run last in, first out, and threads must stop before Ray's hook ends Ray.
+            atexit.unregister(_pause_all)
+            atexit.register(_pause_all)
         return self._running
 
     def _position(self) -> Cursor:
@@ -202,10 +218,11 @@ class Loader:
         try:
             ready = running.conveyor.next()
             self._make.target.hand_over(ready.tensors, ready.events)
-        except BaseException as error:
-            running.pause()  # the cursor stands, so another loop tries the same rows again
-            if isinstance(error, FeedError):
-                raise error.with_traceback(None) from error.__cause__
+        except FeedError as error:
+            self.close()  # the cursor stands, so another loop tries the same rows again
+            raise error.with_traceback(None) from error.__cause__
+        except BaseException:
+            running.pause()
             raise
         self._ready, self._taken = ready, 0 if ready.batches else 1
         self._meter.received(ready.steps.tally, time.perf_counter() - began)

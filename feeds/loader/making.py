@@ -115,8 +115,8 @@ def _loader(order: Order, options: Options, rank: int, name: str, address: str |
 
 
 def _dealer_client(order: Order, name: str, rank: int, address: str | None) -> Server:
+    from feeds.engine import cluster
     from feeds.engine.client import DealerClient
 
-    client = DealerClient(order, name, rank, address)
-    client.start()
-    return client
+    cluster.connect(address)
+    return DealerClient(order, name, rank)

@@ -48,8 +48,11 @@ class Meter:
     def publish(self) -> None:
         if self._tags is None:
             return
+        import ray
         from ray.util.metrics import Counter
 
+        if not ray.is_initialized():
+            return
         figures = self.stats()
         dropped = {("dropped_rows", why): rows for why, rows in figures.pop("dropped").items()}
         for (name, reason), total in ({(n, ""): v for n, v in figures.items()} | dropped).items():

@@ -8,12 +8,13 @@ import numpy as np
 
 from feeds.columns.base import Array, Permutation
 from feeds.columns.ragged import offsets_of, ranges
-from feeds.columns.rows import Rows, permute_rows
+from feeds.columns.rows import Rows, permute_rows, require_same_schema
 from feeds.engine.orders import Slab
 from feeds.engine.slabs import Block, Header, Key
 from feeds.errors import DataError, StateError
 from feeds.plan.cursor import Cursor
 from feeds.plan.dealing import Seating, units_of_rank_before
+from feeds.schema import Schema
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -37,7 +38,7 @@ class Share:
 
     def rows_before(self, units: Array) -> Array:
         """The slab's rows, over all ranks, before each of these units of the epoch."""
-        inside = np.clip(units - self.first_unit, 0, self.header.units)
+        inside: Array = np.clip(units - self.first_unit, 0, self.header.units)
         return inside if self.header.sizes is None else offsets_of(self.header.sizes)[inside]
 
     def own_rows_before(self, units: Array) -> Array:
@@ -85,6 +86,7 @@ def shares(
     key, used = Key(cursor.epoch, cursor.pool, 0), cursor.used
     unit = row = cursor.row - cursor.used
     offset, is_first = 0, True
+    schema: Schema = {}
     while True:
         slab = next_slab(key)
         header = slab(seating.class_of(rank, unit) // seating.width).header
@@ -96,7 +98,10 @@ def shares(
             if is_first and header.sizes is not None:
                 share = _rest_of_batches(share, used - header.offset)
             is_first = False
-            _ = share.block
+            rows = share.block.rows
+            if header.rows:
+                schema = schema or rows.schema
+                require_same_schema(schema, rows.schema, rows.where)
             yield share
         unit, row = share.end_unit, row + header.rows
         key, offset = header.next_key, 0 if header.ends_pool else offset + header.rows

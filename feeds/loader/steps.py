@@ -199,6 +199,6 @@ class _Epoch:
 
     def _too_few(self, rows: int) -> DataError:
         return DataError(
-            f"Only {rows} rows are left of the epoch, too few to give each of {self._cutting.ranks} "
-            'ranks a batch. Use batch(..., tail="pad"), or fewer ranks.'
+            f"Only {rows} rows are left of the epoch, too few to give each of "
+            f'{self._cutting.ranks} ranks a batch. Use batch(..., tail="pad"), or fewer ranks.'
         )

@@ -34,7 +34,7 @@ def mix(
             if (ours := schema.get(column)) != (theirs := schemas[name].get(column)):
                 raise RecipeError(
                     f"mix: column {column!r} is {ours or 'absent'} in {first!r} and "
-                    f"{theirs or 'absent'} in {name!r}. Make them equal with select, rename or cast."
+                    f"{theirs or 'absent'} in {name!r}. Match them with select, rename or cast."
                 )
     require_unused(schema, ["source"], "mix")
     return Feed(

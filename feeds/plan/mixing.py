@@ -14,7 +14,7 @@ Array = NDArray[Any]
 
 
 def rows_drawn(rows: Sequence[int], weights: Sequence[float] | None) -> list[int]:
-    """The rows that an epoch takes of each feed: in proportion, until each has been through once."""
+    """The rows that an epoch takes of each feed: in proportion, until each has been through."""
     if weights is None:
         return list(rows)
     shares = [Fraction(str(weight)) for weight in weights]

@@ -77,7 +77,7 @@ class Pools:
 
 
 def ordered_pools(rows: Array, pool_rows: int) -> Pools:
-    """Runs of consecutive chunks. A pool ends at the first border past a multiple of `pool_rows`."""
+    """Runs of consecutive chunks, cut at the first border past each multiple of `pool_rows`."""
     firsts = np.flatnonzero(np.diff((np.cumsum(rows) - rows) // pool_rows)) + 1
     return Pools(np.arange(len(rows)), np.concatenate([[0], firsts, [len(rows)]]))
 

@@ -65,7 +65,7 @@ def _digest(rows: Rows) -> str:
     for name in sorted(rows.columns):
         digest.update(f"{name!r} {rows[name].field}".encode())
         for values in _contents(rows[name]):
-            digest.update(values.reshape(-1).view(np.uint8))
+            digest.update(values.reshape(-1).view(np.uint8).data)
     return digest.hexdigest()[:24]
 
 

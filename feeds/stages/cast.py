@@ -58,11 +58,18 @@ def cast_column(column: Column, dtype: str, subject: str) -> Column:
     field = column.field
     if field.dtype == dtype:
         return column
-    can_wait = not isinstance(column, Nullable) and not field.sparse
-    if can_wait and (column.shaped_by_batch or not field.is_ragged):
-        if np.can_cast(field.dtype, dtype):
-            return widened(column, dtype)
+    is_array = column.shaped_by_batch or not (field.is_ragged or field.sparse)
+    if is_array and np.can_cast(field.dtype, dtype) and not _has_nulls(column):
+        return widened(column, dtype)
     return column.map_cells(lambda cells: _cast_cells(cells, dtype, subject))
+
+
+def _has_nulls(column: Column) -> bool:
+    try:
+        column.check("")
+    except DataError:
+        return True
+    return False
 
 
 def _cast_cells(cells: Column, dtype: str, subject: str) -> Column:
@@ -97,7 +104,7 @@ def would_change(values: Array, dtype: np.dtype) -> Array:
 
 
 def exact_value(value: object, dtype: str, subject: str) -> np.generic:
-    """A user's fill or pad value in `dtype`, or a RecipeError if an integer type would change it."""
+    """A fill or pad value in `dtype`, or a RecipeError if an integer type would change it."""
     kind = np.dtype(dtype)
     number = value.item() if isinstance(value, np.generic) else value
     if isinstance(number, int | float):

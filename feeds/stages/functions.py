@@ -112,12 +112,6 @@ class UserStage(Stage):
 class Map(UserStage):
     call = "map"
 
-    def output_schema(self, schema: Schema) -> Schema | None:
-        super().output_schema(schema)
-        # Fitted objects can tell what they return, which keeps later errors early.
-        predict = getattr(self._fn, "_output_schema", None)
-        return predict(schema) if predict and not isinstance(self._fn, type) else None
-
     def _result(self, rows: Rows, returned: Any, context: Context) -> Rows:
         made = self._as_rows(rows, returned)
         if len(made) != len(rows):

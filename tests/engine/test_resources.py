@@ -1,0 +1,118 @@
+"""CPUs, memory and clean-up, on real Ray."""
+
+import contextlib
+import gc
+import time
+import uuid
+from itertools import islice
+
+import numpy as np
+import pytest
+import ray
+from ray._private.internal_api import get_memory_info_reply, get_state_from_address
+from ray.util.placement_group import placement_group, remove_placement_group
+
+import feeds
+from tests.reading import batches
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+MB = 1 << 20
+
+
+def ids(count):
+    return feeds.from_columns({"id": np.arange(count)})
+
+
+def bulky(log):
+    """4 pools that each grow to 250 MB. Every call leaves a file in `log`."""
+
+    def grow(columns):
+        (log / uuid.uuid4().hex).touch()
+        return columns | {"bulk": np.zeros((len(columns["id"]), 50_000), np.uint8)}
+
+    return ids(20_000).shuffle(window=5000).map(grow).batch(100)
+
+
+@contextlib.contextmanager
+def only_cpus(count):
+    group = placement_group([{"CPU": ray.cluster_resources()["CPU"] - count}])
+    ray.get(group.ready(), timeout=60)
+    try:
+        yield
+    finally:
+        remove_placement_group(group)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return condition()
+
+
+def until_still(measure):
+    before, now = None, measure()
+    while now != before:
+        time.sleep(2)
+        before, now = now, measure()
+    return now
+
+
+def store():
+    address = ray.get_runtime_context().gcs_address
+    return get_memory_info_reply(get_state_from_address(address)).store_stats
+
+
+def dealers():
+    return [a for a in ray.util.list_named_actors(all_namespaces=True) if a["namespace"] == "feeds"]
+
+
+def test_a_job_that_leaves_no_cpu_is_told_so():
+    with (
+        only_cpus(0),
+        pytest.warns(feeds.FeedWarning, match="waiting for a CPU"),
+        pytest.raises(
+            feeds.FeedError, match=r"No read task got a CPU in 7 s.*0 of the cluster's 4"
+        ),
+    ):
+        next(iter(ids(10).batch(2).loader(timeout=7)))
+
+
+def test_a_task_that_fits_no_node_is_told_so():
+    with pytest.raises(feeds.FeedError, match="No node can run a task with num_cpus=99"):
+        next(iter(ids(10).map(dict, num_cpus=99).batch(2).loader(timeout=0.5)))
+
+
+def test_on_one_cpu_a_paused_feed_piles_nothing_up_and_lets_others_run(tmp_path):
+    spilled = store().spilled_bytes_total
+    mixed = feeds.mix({"a": ids(600).shuffle(window=90), "b": ids(70)}, weights={"a": 1, "b": 1})
+    with only_cpus(1):
+        training, stopped = bulky(tmp_path).shards(2)
+        seen = [i for batch in islice(training, 2) for i in batch["id"].tolist()]
+        with mixed.batch(100).loader() as validation:
+            assert batches(validation) == batches(mixed.batch(100).loader(local=True))
+        calls = until_still(lambda: len(list(tmp_path.iterdir())))
+        assert calls * 128 < 20_000 / 2
+        most = 0
+        for batch in training:
+            seen += batch["id"].tolist()
+            most = max(most, store().object_store_bytes_used)
+        training.close()
+        stopped.close()
+    assert len(set(seen)) == 10_000
+    assert most < 700 * MB  # of 1,000 that pass through
+    assert store().spilled_bytes_total == spilled
+
+
+def test_no_task_or_actor_outlives_its_loader(tmp_path):
+    gc.collect()
+    assert eventually(lambda: not dealers())
+    closed, dropped = bulky(tmp_path).loader(), ids(100).batch(2).shards(2)
+    for loader in (closed, *dropped):
+        next(iter(loader))
+    assert len(dealers()) == 2
+    closed.close()
+    del loader, dropped
+    assert eventually(lambda: not dealers())
+    assert eventually(lambda: ray.available_resources().get("CPU") == 4)
+    assert eventually(lambda: store().object_store_bytes_used < MB)

@@ -1,0 +1,93 @@
+"""The route that a GPU takes, run on the CPU; and on CUDA, where there is one."""
+
+import numpy as np
+import pytest
+import torch
+
+import feeds
+from feeds.loader import loader as loaders
+from feeds.loader.devices import Accelerator
+from tests.reading import batches
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+rng = np.random.default_rng(0)
+table = feeds.from_columns(
+    {
+        "a": rng.integers(0, 60_000, 500, np.uint16),
+        "b": rng.integers(0, 99, 500, np.int8),
+        "on": rng.random(500) < 0.5,
+        "tokens": [rng.integers(0, 60_000, n, np.uint16) for n in rng.integers(0, 9, 500)],
+        "name": [str(n) for n in range(500)],
+    }
+)
+FEEDS = {
+    "widened": lambda: table.stack("x", ["a", "b"], dtype="int64").cast({"on": "float32"}),
+    "windows": lambda: table.rolling(["a", "on"], 5, horizon=2).cast({"a": "int64"}),
+    "padded": lambda: table.pad("tokens", 8).shift("tokens"),
+    "padded to the batch": lambda: table.pad("tokens").cast({"tokens": "int64"}),
+}
+
+
+def dtypes(loader):
+    return {name: getattr(value, "dtype", None) for name, value in next(iter(loader)).items()}
+
+
+@pytest.mark.parametrize("name", FEEDS)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_expanding_on_the_device_gives_the_same_batches(name, device, monkeypatch):
+    feed = FEEDS[name]().shuffle(window=100).batch(32)
+    on_host = feed.loader(local=True, expand_late=False)
+    if device == "cpu":
+        monkeypatch.setattr(loaders, "target_for", Accelerator)
+    on_device = feed.loader(local=True, device=device)
+    assert batches(on_device) == batches(on_host)
+    assert dtypes(on_device) == dtypes(on_host)
+    for value in next(iter(on_device)).values():
+        assert isinstance(value, list) or (value.is_contiguous() and value.device.type == device)
+
+
+def test_only_the_narrow_form_is_uploaded(monkeypatch):
+    uploaded = []
+
+    class Counting(Accelerator):
+        def upload(self, values):
+            uploaded.append(values.nbytes)
+            return super().upload(values)
+
+    monkeypatch.setattr(loaders, "target_for", Counting)
+    series = feeds.from_columns({"x": np.zeros((4000, 8), np.float32)}).rolling("x", 96)
+    with series.shuffle().batch(256).loader(local=True, prefetch=1) as loader:
+        delivered = sum(batch["x"].nbytes for batch in loader)
+    assert sum(uploaded) < delivered / 20
+
+
+def test_prefetch_bytes_bounds_what_waits_on_the_device(monkeypatch):
+    made = []
+
+    class Counting(Accelerator):
+        def tensor(self, column):
+            made.append(column.expanded_bytes)
+            return super().tensor(column)
+
+    monkeypatch.setattr(loaders, "target_for", Counting)
+    feed = feeds.from_columns({"x": np.zeros((4000, 250), np.float32)}).batch(10)
+    with feed.loader(local=True, prefetch_bytes=100_000) as loader:
+        waiting = [sum(made) - 10_000 * (step + 1) for step, _ in enumerate(loader)]
+    assert max(waiting) <= 125_000
+
+
+@needs_cuda
+def test_batches_stay_right_while_the_gpu_lags_behind():
+    values = np.arange(2_000_000, dtype=np.int32).reshape(-1, 100)
+    loader = feeds.from_columns({"x": values}).batch(100).loader(device="cuda", local=True)
+    busy, sums = torch.rand(2048, 2048, device="cuda"), []
+    for batch in loader:
+        busy @ busy
+        sums.append(batch["x"].sum())
+    assert torch.stack(sums).tolist() == values.reshape(200, -1).sum(axis=1).tolist()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_asking_for_a_missing_gpu_is_an_error():
+    with pytest.raises(feeds.RecipeError, match="finds no GPU"):
+        table.batch(2).loader(local=True, device="cuda")
