@@ -1,0 +1,1 @@
+"""TileDB arrays as a source."""
