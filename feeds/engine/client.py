@@ -79,7 +79,7 @@ class DealerClient(Server):
         with self._lock:
             self._require_ray()
             if self._dealer is None:
-                self._dealer = _find_or_start(self._name, self._order)
+                self._dealer = find_or_start(self._name, self._order)
                 identity = self._identity
                 self._joined = self._dealer.join.remote(self._rank, identity.data, identity.recipe)
             return self._dealer, self._joined
@@ -151,7 +151,7 @@ def _report_loss(ref: str, dealer: Any) -> Any:
     return dealer.lost.remote(ref)
 
 
-def _find_or_start(name: str, order: Order) -> Any:
+def find_or_start(name: str, order: Order) -> Any:
     with contextlib.suppress(ValueError):
         return ray.get_actor(name, NAMESPACE)
     try:

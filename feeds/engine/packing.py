@@ -28,10 +28,16 @@ def pack(value: object) -> pa.Table:
 
 def unpack(block: pa.Table) -> Any:
     """Its arrays are read-only views of the block."""
-    head, *shared = (column.chunk(0)[0].as_buffer() for column in block.columns)
-    return pickle.loads(head, buffers=[memoryview(data).toreadonly() for data in shared])
+    head, *shared = (_cell(column.chunk(0)) for column in block.columns)
+    return pickle.loads(head, buffers=shared)
 
 
 def _one_cell(data: bytes | memoryview) -> pa.Array:
     offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
     return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+
+
+def _cell(column: pa.Array) -> memoryview:
+    _, offsets, data = column.buffers()  # indexing the array would copy the cell
+    start, stop = np.frombuffer(offsets, np.int64)[column.offset :][:2].tolist()
+    return memoryview(data).toreadonly()[start:stop]

@@ -1,0 +1,46 @@
+"""The four workloads as feeds: the public interface, with default settings."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import feeds
+from benchmarks import workloads as w
+from benchmarks.peers import Epoch
+
+
+def rows(workload: str, path: Path | str, **options: Any) -> feeds.Feed:
+    if workload == "pages":
+        pages = feeds.read_tiledb(path).unflatten("features", w.PAGE_FEATURES)
+        return pages.rename({"page": "id"}).shuffle()
+    table = feeds.read_parquet(path, **options)
+    if workload == "tabular":
+        return (
+            table.stack("numeric", w.NUMERIC, dtype="float32")
+            .stack("categorical", w.CATEGORICAL, dtype="int64")
+            .cast({"label": "int64"})
+            .shuffle()
+        )
+    if workload == "text":
+        return table.shuffle().pad("tokens", w.TEXT_MAX)
+    return table.stack("x", w.CHANNELS, dtype="float32").rolling("x", w.SERIES_WINDOW).shuffle()
+
+
+def feed(workload: str, path: Path | str, **options: Any) -> feeds.Feed:
+    return rows(workload, path, **options).batch(w.BATCH[workload])
+
+
+def unread_epoch(loader: feeds.Loader) -> feeds.Loader:
+    """Jumps past what the loader has read ahead, so that it has no head start."""
+    loader.set_epoch(loader.epoch + 100)
+    return loader
+
+
+def epochs(workload: str, path: Path, cores: int, device: str = "cpu") -> Epoch:
+    """The product, in the form of a peer."""
+    loader = feed(workload, path).loader(device=device)
+
+    def epoch() -> Iterator[Any]:
+        return iter(unread_epoch(loader))
+
+    return epoch
