@@ -1,0 +1,143 @@
+"""A sliding window over the axes of each row."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from feeds.columns.base import Array, Column, Dense
+from feeds.columns.ragged import offsets_of
+from feeds.columns.rows import Rows, concat_rows
+from feeds.errors import DataError, RecipeError
+from feeds.plan.windows import FILLED_EDGES, WHOLE, piece_counts, piece_ends, piece_origins
+from feeds.schema import Field, Schema, column_names, field_named, fixed_bytes, require_unused
+from feeds.stages.base import Context, RowStage
+from feeds.tally import Tally
+from feeds.windows import sliding
+from feeds.windows.cutting import Wholes, piece_field
+from feeds.windows.sliding import ORIGIN, SlidingWindow
+
+OUTPUT_BYTES = 8 << 20  # of places and repeated values, made at a time
+SHARED_ROW_BYTES = 128  # a repeated row above this size is held once
+
+
+class Slide(RowStage):
+    """Cuts each row into the window's pieces, repeats other columns, and adds `window_origin`."""
+
+    orders_rows = adds_rows = goes_by_values = True
+
+    def __init__(self, columns: str | Iterable[str], window: SlidingWindow) -> None:
+        self._columns = column_names(columns, "slide")
+        self._window = sliding.require_window(window, "slide")
+        self._rules = sliding.rules_of(window)
+        self._cut_axes = [axis for axis, size in enumerate(window.size) if size != WHOLE]
+
+    @property
+    def overlap(self) -> int | None:
+        return None if any(rule.may_overlap for rule in self._rules) else 0
+
+    def output_schema(self, schema: Schema) -> Schema:
+        require_unused(schema, [ORIGIN], "slide")
+        result = dict(schema)
+        for name in self._columns:
+            field, subject = field_named(schema, name, "slide"), f"slide: column {name!r}"
+            if field.is_text:
+                raise RecipeError(f"{subject} holds {field}, not numbers. Tokenize it first.")
+            sliding.check_fit(self._window, field.shape, f"slide: a row of {name!r}")
+            result[name] = piece_field(self._window, field, subject)
+        for axis in self._cut_axes:
+            if len({schema[name].shape[axis] for name in self._columns} - {None}) > 1:
+                raise RecipeError(_unequal({name: schema[name].shape for name in self._columns}))
+        return result | {ORIGIN: Field("int64", (len(self._rules),))}
+
+    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
+        used = wanted & schema.keys()
+        return used if used.intersection(self._columns) else used | {self._columns[0]}
+
+    def rows_per_row(self, schema: Schema | None) -> int | None:
+        count = 1
+        for axis in self._cut_axes:
+            lengths = (schema[name].shape[axis] for name in self._columns) if schema else ()
+            if (length := next((n for n in lengths if n is not None), None)) is None:
+                return None
+            count *= int(self._rules[axis].counts(np.array(length)))
+        return count
+
+    def apply(self, rows: Rows) -> Rows:
+        return concat_rows(list(self._cut(rows, Tally())))
+
+    def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
+        for rows in pieces:
+            yield from self._cut(rows, context.tally)
+
+    def __str__(self) -> str:
+        return f"slide({sliding.placement(self._window)})"
+
+    def _cut(self, rows: Rows, tally: Tally) -> Iterator[Rows]:
+        """At least one part, if only an empty one."""
+        wholes = {name: _wholes(rows, name) for name in self._columns if name in rows.columns}
+        shapes = {name: whole.shapes for name, whole in wholes.items()}
+        first = self._common_shapes(shapes, rows.where)
+        counts = piece_counts(self._rules, first).prod(axis=1)
+        tally.drop("slide", int(np.count_nonzero(counts == 0)))
+        if self._window.edge in FILLED_EDGES:
+            wholes = {name: self._filled(whole, counts) for name, whole in wholes.items()}
+        fields = {name: piece_field(self._window, rows[name].field, name) for name in wholes}
+        others = {name: _repeatable(c) for name, c in rows.columns.items() if name not in wholes}
+        copied = sum(c.nbytes for name, c in others.items() if c is rows[name]) // max(len(rows), 1)
+        step = max(OUTPUT_BYTES // (copied + 32 * len(self._rules)), 1)
+        bounds, kept = offsets_of(counts), sliding.kept_axes(self._window)
+        for start in range(0, max(bounds[-1], 1), step):
+            numbers = np.arange(start, min(start + step, bounds[-1]))
+            owners = np.searchsorted(bounds, numbers, side="right") - 1
+            origins = piece_origins(self._rules, first[owners], numbers - bounds[owners])
+            made = {name: column.take(owners) for name, column in others.items()}
+            for name, whole in wholes.items():
+                ends = piece_ends(self._rules, shapes[name][owners], origins)
+                made[name] = whole.pieces(owners, origins, ends, kept, fields[name].shape)
+            columns = {name: made[name] for name in rows.columns} | {ORIGIN: Dense(origins)}
+            yield Rows(columns, len(numbers), rows.origins)
+
+    def _common_shapes(self, shapes: dict[str, Array], where: str) -> Array:
+        """One column's shapes, which on the axes that are cut are those of all."""
+        name, first = next(iter(shapes.items()))
+        for other in shapes.values():
+            if (odd := np.flatnonzero((other != first)[:, self._cut_axes].any(axis=1))).size:
+                found = {name: tuple(each[odd[0]].tolist()) for name, each in shapes.items()}
+                raise DataError(_unequal(found, where))
+        if self._window.edge == "nopad":
+            if (small := np.flatnonzero((first < self._window.size).any(axis=1))).size:
+                subject = f"slide: a row of {name!r}{where}"
+                raise DataError(sliding.too_small(self._window, first[small[0]].tolist(), subject))
+        return first
+
+    def _filled(self, wholes: Wholes, counts: Array) -> Wholes:
+        shapes, ends = wholes.shapes[counts > 0], wholes.shapes.copy()
+        lasts = piece_origins(self._rules, shapes, counts[counts > 0] - 1)
+        ends[counts > 0] = piece_ends(self._rules, shapes, lasts)
+        return wholes.filled_to(ends, self._window)
+
+
+def _wholes(rows: Rows, name: str) -> Wholes:
+    if rows[name].shaped_by_batch:
+        raise RecipeError(
+            f"slide: column {name!r} is padded to its batch, so its length is not known yet. Slide "
+            "first, or give pad a length."
+        )
+    return Wholes.of(rows[name], f"slide: column {name!r}{rows.where}")
+
+
+def _repeatable(column: Column) -> Column:
+    """The same rows, in a form that repeats large ones without copying them."""
+    field = column.field
+    if not isinstance(column, Dense) or fixed_bytes(field) <= SHARED_ROW_BYTES:
+        return column
+    wholes = Wholes.of(column, "")
+    every, axes = np.arange(len(column)), list(range(len(field.shape)))
+    return wholes.pieces(every, np.zeros_like(wholes.shapes), wholes.shapes, axes, field.shape)
+
+
+def _unequal(shapes: dict[str, tuple[int | None, ...]], where: str = "") -> str:
+    return (
+        f"slide: columns that are cut together must be equally long on the axes that are cut, but "
+        f"a row{where} has the shapes {shapes}. Resize them in a map first."
+    )

@@ -1,0 +1,1 @@
+"""Cutting arrays with a sliding window, and putting the pieces back together."""

@@ -1,0 +1,78 @@
+"""The few operations that numpy and torch spell differently. Only a tensor brings in torch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from feeds.columns.base import Array
+from feeds.errors import DataError
+from feeds.stages.cast import exact_value
+
+
+def is_tensor(x: object) -> bool:
+    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
+
+
+def library(x: object) -> Any:
+    return sys.modules["torch"] if is_tensor(x) else np
+
+
+def dtype_name(x: Any) -> str:
+    return str(x.dtype).removeprefix("torch.") if is_tensor(x) else str(x.dtype.name)
+
+
+def is_whole(dtype: str) -> bool:
+    return dtype.startswith(("bool", "int", "uint"))
+
+
+def as_numbers(x: Any, what: str) -> Any:
+    """`x` as an array or a tensor. A loader gives a piece with two ragged axes as nested lists."""
+    if is_tensor(x):
+        return x
+    if np.ma.is_masked(x):
+        raise DataError(f"{what} has masked cells. Give them a value first, with filled().")
+    try:
+        if isinstance(x, list | tuple) and x and not np.isscalar(x[0]):
+            parts = [as_numbers(part, what) for part in x]
+            return library(parts[0]).stack(parts)
+        values = np.asarray(x.tolist() if getattr(x, "dtype", None) == np.dtype(object) else x)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DataError(f"{what} must be numbers of one shape: {error}") from None
+    if values.dtype.kind not in "biufc":
+        raise DataError(f"{what} must be an array or tensor of numbers, not of {values.dtype}.")
+    return values
+
+
+def to_numpy(x: Any) -> Array:
+    if not is_tensor(x):
+        return np.asarray(x)
+    values: Array = (x.float() if dtype_name(x) == "bfloat16" else x).numpy(force=True)
+    return values
+
+
+def like(values: Any, other: Any) -> Any:
+    """`values` in the library of `other`, and on its device."""
+    if not is_tensor(other):
+        return to_numpy(values)
+    if is_tensor(values):
+        return values.to(other.device)
+    return library(other).tensor(np.ascontiguousarray(values), device=other.device)
+
+
+def as_dtype(x: Any, dtype: str) -> Any:
+    return x.to(getattr(library(x), dtype)) if is_tensor(x) else x.astype(dtype, copy=False)
+
+
+def zeros(shape: tuple[int, ...], dtype: str, other: Any) -> Any:
+    xp = library(other)
+    return xp.zeros(shape, dtype=getattr(xp, dtype), device=other.device)
+
+
+def fill_value(value: float, dtype: str, what: str) -> Any:
+    """The window's `value` as a Python number that `dtype` holds."""
+    return exact_value(value, dtype, what).item() if is_whole(dtype) else value
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, index)

@@ -1,0 +1,166 @@
+"""Blending pieces into an array, or into one box of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Literal
+
+import numpy as np
+
+from feeds.columns.base import Array
+from feeds.errors import DataError
+from feeds.plan.windows import WHOLE, Axis, Box, Grid, gaussian
+from feeds.windows import arrays
+
+Blend = Literal["sum", "avg", "gaussian"]
+BLENDS = ("sum", "avg", "gaussian")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """Where pieces go, and how they are blended."""
+
+    grid: Grid
+    kept: tuple[int, ...]  # the axes that a piece has; the others were squeezed
+    blend: Blend
+    value: float
+
+    def fitted_to(self, shape: Sequence[int]) -> "Pattern":
+        """With the axes that are not cut as long as in a piece of this shape."""
+        axes = list(self.grid.axes)
+        for at, length in zip(self.kept, shape, strict=False):
+            if not axes[at].is_cut:
+                axes[at] = Axis(replace(axes[at].rule, size=WHOLE, stride=0), length)
+        return replace(self, grid=Grid(tuple(axes)))
+
+    def piece_shape(self, origin: Sequence[int]) -> list[int]:
+        """With the squeezed axes."""
+        return [axis.piece_size(at) for axis, at in zip(self.grid.axes, origin, strict=True)]
+
+    def unsqueezed(self, piece: Any, origin: Sequence[int]) -> Any:
+        shape = self.piece_shape(origin)
+        expected = tuple(shape[axis] for axis in self.kept)
+        if piece.shape != expected:
+            raise DataError(
+                f"the piece at {tuple(origin)} has shape {tuple(piece.shape)}, not {expected}. "
+                "Pieces keep the window's axes, and its size on those that it cuts; on the others "
+                "they agree with each other."
+            )
+        return piece if len(expected) == len(shape) else piece.reshape(shape)
+
+    def result_dtype(self, dtype: str) -> str:
+        if not arrays.is_whole(dtype):
+            return dtype
+        if self.blend == "sum":
+            return "int64" if dtype == "bool" else dtype
+        return np.promote_types(dtype, np.float32).name
+
+    def total_dtype(self, dtype: str) -> str:
+        """The type in which pieces are added up, wide enough that they do not overflow."""
+        result = self.result_dtype(dtype)
+        if arrays.is_whole(result):
+            return "int64"
+        return result if result.startswith(("float64", "float128", "complex")) else "float32"
+
+    def weights(self, axis: Axis) -> Array:
+        if self.blend == "gaussian" and axis.reach:
+            return gaussian(axis.size)
+        return np.ones(axis.size)
+
+
+class Canvas:
+    """The weighted sum of the pieces so far. The first piece sets the library, device and dtype.
+
+    A cell's weight is a product of one factor for each axis, so no array of weights is kept.
+    """
+
+    def __init__(self, pattern: Pattern, box: Box | None = None) -> None:
+        self._pattern = pattern
+        self._is_whole = box is None
+        self._box = box or tuple((0, length) for length in pattern.grid.shape)
+        self._total: Any = None
+        self._weights: Any = None
+        self._dtype = "float32"
+
+    def add(self, piece: Any, origin: Sequence[int]) -> None:
+        piece = arrays.as_numbers(piece, "a piece")
+        if self._total is None:
+            self._begin(piece, origin)
+        piece = self._pattern.unsqueezed(piece, origin)
+        if (dtype := arrays.dtype_name(piece)) != self._dtype:
+            raise DataError(
+                f"the piece at {tuple(origin)} is {dtype}, but the first was {self._dtype}. Give "
+                "all pieces one dtype."
+            )
+        target, source = [], []
+        for start, size, (low, high) in zip(origin, piece.shape, self._box, strict=True):
+            first, stop = max(start, low), min(start + size, high)
+            target.append(slice(first - low, stop - low))
+            source.append(slice(first - start, stop - start))
+        self._accumulate(arrays.like(piece, self._total), tuple(source), tuple(target))
+
+    def finish(self, *, keep: bool = False) -> Any:
+        """The blended array. Unless told to `keep` the sum, it reuses its memory."""
+        pattern, total = self._pattern, self._total
+        if total is None:
+            return np.full([high - low for low, high in self._box], pattern.value, self._dtype)
+        if keep:
+            total = total.clone() if arrays.is_tensor(total) else total.copy()
+        dtype = pattern.result_dtype(self._dtype)
+        for at, (axis, span) in enumerate(zip(pattern.grid.axes, self._box, strict=True)):
+            if axis.is_cut and axis.reach and pattern.blend != "sum":
+                cover = axis.cover(pattern.weights(axis), *span)
+                total /= self._factor(np.where(cover > 0, cover, 1), at)
+        _check_range(total, dtype)
+        return arrays.as_dtype(self._filled(total, dtype), dtype)
+
+    def _begin(self, piece: Any, origin: Sequence[int]) -> None:
+        pattern = self._pattern.fitted_to(piece.shape)
+        pattern.unsqueezed(piece, origin)  # a refused piece leaves no trace
+        self._pattern, self._dtype = pattern, arrays.dtype_name(piece)
+        if self._is_whole:
+            self._box = tuple((0, length) for length in pattern.grid.shape)
+        shape = tuple(high - low for low, high in self._box)
+        self._total = arrays.zeros(shape, pattern.total_dtype(self._dtype), piece)
+        if pattern.blend == "gaussian" and any(axis.reach for axis in pattern.grid.axes):
+            axes = list(enumerate(pattern.grid.axes))
+            factors = [self._factor(pattern.weights(axis), at) for at, axis in axes if axis.reach]
+            weights = reduce(lambda product, factor: product * factor, factors)
+            self._weights = arrays.library(piece).broadcast_to(weights, [a.size for _, a in axes])
+
+    def _accumulate(self, piece: Any, source: tuple[slice, ...], target: tuple[slice, ...]) -> None:
+        total = self._total
+        cells = arrays.as_dtype(piece[source], arrays.dtype_name(total))
+        if self._weights is not None:
+            cells = cells * self._weights[source]
+        if getattr(cells, "requires_grad", False):
+            # The backward of adding into a view would copy the whole canvas for every piece.
+            places = np.ix_(*(np.arange(span.start, span.stop) for span in target))
+            total.index_put_([arrays.like(at, total) for at in places], cells, accumulate=True)
+        else:
+            view = total[target]
+            view += cells
+
+    def _factor(self, values: Array, axis: int) -> Any:
+        """One number for each cell of an axis, ready to broadcast."""
+        shaped = values.reshape(-1, *[1] * (len(self._box) - axis - 1))
+        return arrays.like(shaped.astype(arrays.dtype_name(self._total)), self._total)
+
+    def _filled(self, total: Any, dtype: str) -> Any:
+        for at, (axis, span) in enumerate(zip(self._pattern.grid.axes, self._box, strict=True)):
+            if axis.is_cut and not (cover := axis.cover(np.ones(axis.size), *span)).all():
+                value = arrays.fill_value(self._pattern.value, dtype, "the stitched array")
+                bits = value - 2**64 if dtype == "uint64" and value >= 2**63 else value
+                total[arrays.along(at, arrays.like(np.flatnonzero(cover == 0), total))] = bits
+        return total
+
+
+def _check_range(total: Any, dtype: str) -> None:
+    if not arrays.is_whole(dtype) or dtype.endswith("64") or 0 in total.shape:
+        return
+    for value in (int(total.min()), int(total.max())):
+        if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+            raise DataError(
+                f"the pieces add up to {value}, which {dtype} cannot hold. Cast them to a wider "
+                'type, or use blend="avg".'
+            )

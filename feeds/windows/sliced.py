@@ -1,0 +1,179 @@
+"""A torch module that runs another one piece by piece."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import groupby, islice
+from types import EllipsisType
+from typing import Any, Literal
+
+import torch
+
+from feeds.errors import DataError, RecipeError, nearest_names, one_of, whole_number
+from feeds.plan.windows import Grid
+from feeds.schema import column_names
+from feeds.windows import sliding
+from feeds.windows.canvas import BLENDS, Blend, Canvas
+from feeds.windows.sliding import SlidingWindow
+
+Keys = str | Iterable[str] | None
+Origin = tuple[int, ...]
+
+
+class Sliced(torch.nn.Module):
+    """Runs `module`, from dict to dict, on each piece of the `slice` keys, repeating the others.
+
+    The window includes the batch axis. The `unslice` keys of the output are stitched: by default
+    those of `slice`, with None none. Any other output comes as a list with an entry for each call.
+    `shape` is the stitched shape, where the input does not give it: without `slice` keys, `module`
+    runs once and returns lists of pieces. Outside `mode`, `module` runs on the whole batch.
+    `pieces_per_call` joins several pieces along the batch axis: faster, at a cost in memory.
+    """
+
+    def __init__(
+        self,
+        module: Callable[[dict[str, Any]], Mapping[str, Any]],
+        window: SlidingWindow,
+        *,
+        slice: Keys,
+        unslice: Keys | EllipsisType = ...,
+        shape: Sequence[int] | None = None,
+        blend: Blend = "avg",
+        mode: Literal["train", "eval"] | None = None,
+        pieces_per_call: int = 1,
+    ) -> None:
+        super().__init__()
+        if not callable(module):
+            raise RecipeError(f"Sliced takes a module from dict to dict, not {module!r}.")
+        one_of("Sliced's blend", blend, BLENDS)
+        one_of("Sliced's mode", mode, (None, "train", "eval"))
+        self.module = module
+        self._window = sliding.require_window(window, "Sliced")
+        self._slice = _keys(slice, "Sliced's slice")
+        self._unslice = self._slice if unslice is ... else _keys(unslice, "Sliced's unslice")
+        self._shape = None if shape is None else sliding.grid_of(window, shape, "Sliced").shape
+        self._blend, self._mode = blend, mode
+        self._per_call = whole_number("Sliced's pieces_per_call", pieces_per_call)
+        if not self._slice and not (self._unslice and self._shape):
+            raise RecipeError("Sliced needs keys to slice, or else keys to unslice and a shape.")
+        if self._per_call > 1 and 0 not in sliding.kept_axes(window):
+            raise RecipeError(
+                f"Sliced joins pieces along the batch axis, which {window} squeezes away. Leave "
+                "out pieces_per_call, or give that axis the size -1."
+            )
+
+    def forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if self._mode not in (None, "train" if self.training else "eval"):
+            return self._call(batch, ())
+        if not self._slice:
+            output = self._call(batch, self._unslice)
+            shape, blend = self._shape or (), self._blend
+            return output | {
+                key: self._window.unslice(output[key], shape, blend=blend) for key in self._unslice
+            }
+        return self._piecewise(batch, self._grid(batch))
+
+    def extra_repr(self) -> str:
+        return f"{self._window}, slice={self._slice}, unslice={self._unslice}"
+
+    def _piecewise(self, batch: Mapping[str, Any], grid: Grid) -> dict[str, Any]:
+        pattern = sliding.pattern_of(self._window, self._shape or grid.shape, self._blend, "Sliced")
+        if pattern.grid.count != grid.count:
+            raise DataError(
+                f"Sliced: the input, {grid.shape}, has {grid.count} pieces, but "
+                f"shape={self._shape} takes {pattern.grid.count}. Leave shape out."
+            )
+        canvases = {key: Canvas(pattern) for key in self._unslice}
+        listed: dict[str, list[Any]] = {}
+        repeated: set[str] = set()
+        for origins, inputs in self._calls(batch, grid.shape[0], pattern.grid):
+            for key, value in self._call(inputs, self._unslice).items():
+                if key in canvases:
+                    _add(canvases[key], key, value, origins)
+                elif key in inputs and key not in self._slice and value is inputs[key]:
+                    repeated.add(key)
+                else:
+                    listed.setdefault(key, []).append(value)
+        stitched = {key: canvas.finish() for key, canvas in canvases.items()}
+        return {key: batch[key] for key in batch if key in repeated} | listed | stitched
+
+    def _grid(self, batch: Mapping[str, Any]) -> Grid:
+        _require(batch, self._slice, "the batch")
+        grids: dict[str, Grid] = {}
+        for key in self._slice:
+            if not isinstance(batch[key], torch.Tensor):
+                raise DataError(f"Sliced: {key!r} is a {type(batch[key]).__name__}, not a tensor.")
+            grids[key] = sliding.grid_of(self._window, batch[key].shape, f"Sliced, key {key!r}")
+        shapes = {key: grid.shape for key, grid in grids.items()}
+        cut = [axis for axis, size in enumerate(self._window.size) if size > 0]
+        if len({tuple(shape[axis] for axis in cut) for shape in shapes.values()}) > 1:
+            raise DataError(
+                "Sliced: keys that are cut together must be equally long on the axes that are "
+                f"cut, but their shapes are {shapes}."
+            )
+        if not (grid := grids[self._slice[0]]).count:
+            raise DataError(
+                f'Sliced: {self._window} cuts no piece from {shapes}. Use edge="constant", '
+                '"mirror" or "partial" for inputs that are smaller than the window.'
+            )
+        return grid
+
+    def _calls(
+        self, batch: Mapping[str, Any], rows: int, origins: Iterable[Origin]
+    ) -> Iterator[tuple[list[Origin], dict[str, Any]]]:
+        cuts = [sliding.pieces_of(self._window, batch[key], f"key {key!r}") for key in self._slice]
+        pieces = zip(origins, zip(*cuts, strict=True), strict=True)
+        for _, alike in groupby(pieces, key=lambda piece: piece[1][0].shape):
+            while group := list(islice(alike, self._per_call)):  # noqa: B031
+                inputs = {key: _repeated(value, rows, len(group)) for key, value in batch.items()
+                          if key not in self._slice}  # fmt: skip
+                for index, key in enumerate(self._slice):
+                    inputs[key] = _joined([tensors[index] for _, tensors in group])
+                yield [origin for origin, _ in group], {key: inputs[key] for key in batch}
+
+    def _call(self, inputs: Mapping[str, Any], needed: Sequence[str]) -> dict[str, Any]:
+        output = self.module(dict(inputs))
+        _require(output, needed, "the module's output")
+        return dict(output)
+
+
+def _keys(keys: Keys, what: str) -> tuple[str, ...]:
+    return () if keys is None or keys in ([], ()) else column_names(keys, what)
+
+
+def _require(values: object, keys: Sequence[str], what: str) -> None:
+    if not isinstance(values, Mapping):
+        raise RecipeError(f"Sliced: {what} must be a dict, not a {type(values).__name__}.")
+    for key in keys:
+        if key not in values:
+            raise RecipeError(
+                f"Sliced: {what} has no key {key!r}. {nearest_names(key, map(str, values))} Name "
+                "the inputs to cut in slice=, and the outputs to stitch in unslice=."
+            )
+
+
+def _joined(pieces: list[torch.Tensor]) -> torch.Tensor:
+    """A copy, because a module that works in place would spoil the pieces that overlap a view."""
+    return torch.cat(pieces) if len(pieces) > 1 else pieces[0].clone()
+
+
+def _repeated(value: Any, rows: int, times: int) -> Any:
+    """What has an entry for each row of the batch gets one for each row of the call."""
+    if times > 1 and isinstance(value, torch.Tensor) and value.shape[:1] == (rows,):
+        return torch.cat([value] * times)
+    return value * times if times > 1 and isinstance(value, list) and len(value) == rows else value
+
+
+def _add(canvas: Canvas, key: str, value: Any, origins: list[Origin]) -> None:
+    count = len(origins)
+    if not isinstance(value, torch.Tensor):
+        raise DataError(f"Sliced: output {key!r} is a {type(value).__name__}, not a tensor.")
+    if count > 1 and (not value.ndim or len(value) % count):
+        raise DataError(
+            f"Sliced: output {key!r} has shape {tuple(value.shape)}, whose first axis cannot be "
+            f"shared among the {count} pieces of the call."
+        )
+    pieces = value.unflatten(0, (count, -1)).unbind() if count > 1 else [value]
+    try:
+        for piece, origin in zip(pieces, origins, strict=True):
+            canvas.add(piece, origin)
+    except DataError as error:
+        raise DataError(f"Sliced, output {key!r}: {error}") from None
