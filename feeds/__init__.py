@@ -3,10 +3,10 @@
 The public interface is `__all__`, with the `__all__` of `feeds.stages` and of `feeds.train`.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from feeds.errors import DataError, FeedError, FeedWarning, RecipeError, StateError
+from feeds.lazy import lazy_names
 
 if TYPE_CHECKING:
     from feeds import stages, train
@@ -65,16 +65,12 @@ _HOMES = {
     "read_parquet": "opening.parquet",
     "read_tiledb": "opening.tiledb",
     "read_tiledb_windows": "opening.windows",
+    "stages": "stages",
+    "train": "train",
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
-
-    def __getattr__(name: str) -> Any:
-        if name in _HOMES:
-            return getattr(importlib.import_module(f"feeds.{_HOMES[name]}"), name)
-        if name in __all__:
-            return importlib.import_module(f"feeds.{name}")
-        raise AttributeError(f"module 'feeds' has no attribute {name!r}")
+    __getattr__ = lazy_names(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -12,8 +12,14 @@ from feeds.stages.base import RowStage, Stage
 from feeds.stages.cast import Cast
 from feeds.stages.fill_null import FillNull
 from feeds.stages.functions import Filter, FlatMap, Map, RandomMap
+from feeds.stages.pack import Pack
+from feeds.stages.pad import Pad
 from feeds.stages.select import Rename, Select
+from feeds.stages.shift import Shift
+from feeds.stages.slide import Slide
 from feeds.stages.stack import Stack
+from feeds.stages.tokenize import Tokenize
+from feeds.stages.unflatten import Unflatten
 
 if TYPE_CHECKING:
     from feeds.windows.sliding import SlidingWindow
@@ -52,8 +58,6 @@ class Feed(Outputs):
 
         Given only names, it takes the shapes from the array's `shape_1`, `shape_2`, ... metadata.
         """
-        from feeds.stages.unflatten import Unflatten
-
         return self._then(Unflatten(column, shapes, metadata=self._recipe.source.metadata))
 
     def map(
@@ -110,8 +114,6 @@ class Feed(Outputs):
 
     def tokenize(self, column: str, vocab: Any, *, bos: bool = False, eos: bool = False) -> "Feed":
         """Text to ids, in place. `vocab` is a `feeds.Vocab` or a Hugging Face tokenizer."""
-        from feeds.stages.tokenize import Tokenize
-
         return self._then(Tokenize(column, vocab, bos=bos, eos=eos))
 
     def pad(
@@ -128,8 +130,6 @@ class Feed(Outputs):
 
         A row that is too long is an error, unless `truncate` says which end to cut.
         """
-        from feeds.stages.pad import Pad
-
         return self._then(
             Pad(columns, length, value=value, side=side, truncate=truncate, multiple_of=multiple_of)
         )
@@ -139,20 +139,14 @@ class Feed(Outputs):
 
         Gives the column with its `_mask`, `_segment` and `_position`, and no others.
         """
-        from feeds.stages.pack import Pack
-
         return self._then(Pack(column, length, split=split, value=value))
 
     def shift(self, column: str, *, into: tuple[str, str] = ("input", "target")) -> "Feed":
         """Replaces x by `x[:-1]` and `x[1:]`; its `_mask`, `_segment` and `_position` likewise."""
-        from feeds.stages.shift import Shift
-
         return self._then(Shift(column, into=into))
 
     def slide(self, columns: Columns, window: "SlidingWindow") -> "Feed":
         """Cuts each row into the window's pieces, repeats other columns, adds `window_origin`."""
-        from feeds.stages.slide import Slide
-
         return self._then(Slide(columns, window))
 
     def rolling(
