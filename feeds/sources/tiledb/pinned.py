@@ -98,11 +98,11 @@ class Pinned:
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
-    """What an array held at a time. All of it is equal for any two openings with no write between."""
+    """What an array held at a time. Two openings with no write between them find the same."""
 
-    pinned: Pinned  # at the last change of any kind, which is the timestamp to show to users
+    pinned: Pinned  # at the last change to cells or schema
     fragments: list[Fragment]
-    changed: int  # the last change to cells or schema
+    timestamp: int  # of the last change of any kind, metadata included
     has_deletes: bool  # so the fragments' counts of cells may be too high
 
     @classmethod
@@ -114,7 +114,8 @@ class Snapshot:
         commits = address.names_in("__commits")
         deletes = [name for name in commits if name.endswith((".del", ".upd", ".con"))]
         times = [(f.start, f.end) for f in fragments]
-        times += _stamps([*deletes, *address.names_in("__schema")])
+        birth = _birth(address)
+        times += _stamps([*deletes, *(n for n in address.names_in("__schema") if n != birth)])
         changed = _last(times, limit)
         if not fragments and timestamp is not None and (later := _fragments(address, now())):
             raise DataError(
@@ -124,13 +125,13 @@ class Snapshot:
         last = max(changed, _last(_stamps(address.names_in("__meta")), limit)) or limit
         ends = [end for fragment in fragments for end in fragment.box[0]]
         rows = (min(ends), max(ends)) if ends else None
-        pinned = Pinned(address, last, _birth(address), Pinned._marks(fragments), rows)
-        return cls(pinned, fragments, changed, bool(deletes))
+        pinned = Pinned(address, changed or last, birth, Pinned._marks(fragments), rows)
+        return cls(pinned, fragments, last, bool(deletes))
 
     @property
     def identity(self) -> str:
         """Equal for a moved copy and after consolidation; different after a write."""
-        return digest(self.pinned.birth, self.changed)
+        return digest(self.pinned.birth, self.pinned.timestamp if self.fragments else 0)
 
     @property
     def box(self) -> Box | None:

@@ -1,0 +1,44 @@
+"""The chunks that joined arrays share."""
+
+from collections.abc import Sequence
+
+from feeds.errors import DataError
+from feeds.sources.tiledb.cutting import Chunk
+from feeds.sources.tiledb.matrix import SparseMatrix
+from feeds.sources.tiledb.member import Member
+from feeds.sources.tiledb.table import SparseTable
+
+
+def shared_chunks(members: Sequence[Member]) -> list[Chunk]:
+    """The cut follows the tiles of the array with the widest rows. One array is a join too."""
+    row_bytes = 8 + sum(member.row_bytes for member in members)
+    widest = max(members, key=lambda member: (member.row_bytes, member.identity))
+    tables = [member for member in members if isinstance(member, SparseTable)]
+    step = min((table.chunk_rows(row_bytes) for table in tables), default=0)
+    counted: dict[Member, list[Chunk]] = {
+        table: table.count(step) for table in tables if table.runs is None or table.runs[1:]
+    }
+    # Tables with gaps or duplicates are cut by their counts, so that gaps make no tiny chunks.
+    by_count = len(counted) == len(members) and any(t.runs is None or t.runs[1:] for t in tables)
+    for member in members[1:]:
+        first = members[0]
+        if by_count:
+            is_same = counted[member] == counted[first]
+        else:
+            is_same = member.runs is not None and member.runs == first.runs
+        if not is_same:
+            raise _different_rows(first, member)
+    chunks = counted[widest] if by_count else widest.chunks(row_bytes)
+    for member in members:
+        chunks = member.refined(chunks)
+    return chunks
+
+
+def _different_rows(one: Member, other: Member) -> DataError:
+    remedy = "Write the same rows to both, each once."
+    if isinstance(one, SparseMatrix) or isinstance(other, SparseMatrix):
+        remedy = "If the sparse array starts or ends with empty rows, give its shape=."
+    return DataError(
+        f"Joined arrays need the same rows, but {one.uri} has {one.extent} and {other.uri} has "
+        f"{other.extent}. {remedy}"
+    )
