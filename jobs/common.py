@@ -7,6 +7,7 @@ tabular.py is the shortest example.
 import argparse
 import hashlib
 import json
+import logging
 import math
 import os
 import sys
@@ -24,6 +25,7 @@ from ray import cloudpickle
 from ray.train.torch import TorchConfig, TorchTrainer
 
 import feeds
+import progress
 import training
 
 ROLE_LABEL = "feeds/role"
@@ -32,9 +34,11 @@ SIMULATED_LABEL = "feeds/simulated"
 # A run goes on from its checkpoint when these change. Any other flag makes it another run.
 _FLAGS_OF_ONE_RUN = {"workers", "gpu", "storage", "epochs", "checkpoint_every", "max_failures"}
 
-# A worker can import neither file where the job's folder is not the root of what Ray ships.
-cloudpickle.register_pickle_by_value(sys.modules[__name__])
-cloudpickle.register_pickle_by_value(training)
+_BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError)
+
+# A worker cannot import these files where the job's folder is not the root of what Ray ships.
+for _module in (sys.modules[__name__], progress, training):
+    cloudpickle.register_pickle_by_value(_module)
 
 
 def parser(
@@ -88,7 +92,12 @@ def connect() -> None:
     if ray.is_initialized():
         return
     if _is_on_own_ray():
-        ray.init(address="local", include_dashboard=False, logging_level="warning")
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            logging_level="warning",
+            runtime_env={"worker_process_setup_hook": _do_without_dashboard},
+        )
     else:
         ray.init(logging_level="warning")
 
@@ -150,20 +159,22 @@ def fit(
         epochs=args.epochs,
         seed=args.seed,
         checkpoint_every=args.checkpoint_every,
-        redraw_seconds=0.5 if sys.stderr.isatty() else 10,
+        has_simulated_gpus=_is_simulated(),
     )
-    trainer = TorchTrainer(
-        lambda: training.train(plan),
-        torch_config=TorchConfig(backend="gloo" if _is_simulated() else None),
-        scaling_config=_scaling(args),
-        run_config=_run_config(args),
-    )
-    try:
-        result = trainer.fit()
-    except ray.train.ControllerError as error:
-        if isinstance(error.controller_failure, feeds.FeedError):
-            raise error.controller_failure from None
-        raise
+    scaling = _scaling(args)
+    with progress.shown() as shown:
+        trainer = TorchTrainer(
+            lambda: training.train(plan, shown),
+            torch_config=TorchConfig(backend="gloo" if plan.has_simulated_gpus else None),
+            scaling_config=scaling,
+            run_config=_run_config(args, shown),
+        )
+        try:
+            result = trainer.fit()
+        except ray.train.ControllerError as error:
+            if isinstance(error.controller_failure, feeds.FeedError):
+                raise error.controller_failure from None
+            raise
     print(training.summary(result.metrics), flush=True)
     return result
 
@@ -204,7 +215,7 @@ def _scaling(args: argparse.Namespace) -> ray.train.ScalingConfig:
     )
 
 
-def _run_config(args: argparse.Namespace) -> ray.train.RunConfig:
+def _run_config(args: argparse.Namespace, shown: progress.Progress) -> ray.train.RunConfig:
     place, name = storage(args), run_name(args)
     print(f"Checkpoints go to {place}/{name}", flush=True)
     filesystem = None
@@ -219,20 +230,31 @@ def _run_config(args: argparse.Namespace) -> ray.train.RunConfig:
         checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
         failure_config=ray.train.FailureConfig(max_failures=args.max_failures),
         logging_config=ray.train.LoggingConfig(log_level="WARNING"),
-        callbacks=[_Failures()],
+        callbacks=[_Failures(shown)],
     )
 
 
 class _Failures(ray.train.UserCallback):
     """Says why the workers stopped, and ends the run if starting them again cannot help."""
 
+    def __init__(self, shown: progress.Progress) -> None:
+        self._shown = shown
+
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         for error in worker_exceptions.values():
-            if isinstance(error, feeds.RecipeError | feeds.DataError | feeds.StateError):
+            if isinstance(error, training.BAD_INPUT):
+                logging.disable(logging.ERROR)  # `run` prints it, without Ray's traceback
+            if isinstance(error, training.BAD_INPUT + _BUGS):
                 raise error
         for rank, error in worker_exceptions.items():
             reason = str(error).strip().partition("\n")[0]
-            print(f"Worker {rank} failed. {type(error).__name__}: {reason}", flush=True)
+            self._shown.say(f"Worker {rank} failed. {type(error).__name__}: {reason}")
+
+
+def _do_without_dashboard() -> None:
+    """Ray Train would warn every second that it cannot reach one."""
+    cleaner = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
+    logging.getLogger(cleaner).setLevel(logging.ERROR)
 
 
 def _is_on_own_ray() -> bool:

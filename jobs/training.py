@@ -1,5 +1,6 @@
 """The loop that every Ray Train worker runs: steps, checkpoints and validation."""
 
+import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ import ray.train
 import ray.train.torch
 import torch
 import torch.distributed as dist
-from ray.experimental.tqdm_ray import tqdm
 
 import feeds
+from progress import Progress
+
+BAD_INPUT = (feeds.RecipeError, feeds.DataError, feeds.StateError)
 
 Score = Callable[[Any, Any], Mapping[str, torch.Tensor]]
 
@@ -28,15 +31,20 @@ class Plan:
     epochs: int
     seed: int
     checkpoint_every: int
-    redraw_seconds: float
+    has_simulated_gpus: bool
 
 
-def train(plan: Plan) -> None:
-    with (
-        plan.train.loader(**plan.loader_options) as loader,
-        plan.valid.loader(**plan.loader_options) as valid_loader,
-    ):
-        _Worker(plan, loader, valid_loader).run()
+def train(plan: Plan, progress: Progress) -> None:
+    for handler in logging.getLogger().handlers:  # Ray would repeat every rank's metrics
+        handler.addFilter(lambda record: "Reporting training result" not in str(record.msg))
+    device = torch.device("cpu") if plan.has_simulated_gpus else ray.train.torch.get_device()
+    options = {"device": device, **plan.loader_options}
+    try:
+        with plan.train.loader(**options) as loader, plan.valid.loader(**options) as valid_loader:
+            _Worker(plan, progress, device, loader, valid_loader).run()
+    except BAD_INPUT:
+        logging.disable(logging.ERROR)  # the job prints it once, and Ray would for every rank
+        raise
 
 
 def share_of_mean(
@@ -122,13 +130,21 @@ class _Pace:
 
 
 class _Worker:
-    def __init__(self, plan: Plan, loader: feeds.Loader, valid_loader: feeds.Loader) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        progress: Progress,
+        device: torch.device,
+        loader: feeds.Loader,
+        valid_loader: feeds.Loader,
+    ) -> None:
         context = ray.train.get_context()
         self._rank, self._ranks = context.get_world_rank(), context.get_world_size()
         self._plan, self._loader, self._valid_loader = plan, loader, valid_loader
+        self._progress = progress
         torch.manual_seed(plan.seed)
         self._bare_model = plan.model()
-        self._model = ray.train.torch.prepare_model(self._bare_model)
+        self._model = ray.train.torch.prepare_model(self._bare_model, device)
         self._optimizer = plan.optimizer(self._model.parameters())
         torch.manual_seed(plan.seed + 1 + self._rank)  # so that ranks differ in their dropout
         self._means = Means()
@@ -157,22 +173,21 @@ class _Worker:
 
     def _train_epoch(self, epoch: int) -> None:
         self._model.train()
-        bar = self._progress_bar(epoch) if self._rank == 0 else None
+        show = self._progress_bar(epoch)
+        show(now=True)
         self._pace.resume()
         for batch in self._loader:
             self._step(batch)
             self._pace.stepped()
             self._metrics["step"] += 1
             self._metrics["epoch_step"] += 1
-            if bar:
-                bar.update()
             if self._loader.epoch != epoch:
                 break  # its checkpoint comes after validation
+            show(now=False)
             if self._metrics["step"] % self._plan.checkpoint_every == 0:
                 self._checkpoint()
                 self._pace.resume()
-        if bar:
-            bar.close()
+        show(now=True)
 
     def _step(self, batch: Any) -> None:
         scores = self._plan.score(self._model, batch)
@@ -199,21 +214,19 @@ class _Worker:
         self._metrics |= self._means.gather("train_") | self._pace.metrics()
         feeds.train.checkpoint(self._metrics | {"workers": self._ranks}, **self._things)
 
-    def _progress_bar(self, epoch: int) -> Any:
+    def _progress_bar(self, epoch: int) -> Callable[..., None]:
+        if self._rank:
+            return lambda now: None
         try:
             steps = len(self._loader)
         except TypeError:  # a filter or a bucket hides it
             steps = None
         title = f"Epoch {epoch + 1} of {self._plan.epochs}"
-        bar = tqdm(
-            desc=title, total=steps, unit=" steps", flush_interval_s=self._plan.redraw_seconds
-        )
-        bar.update(self._metrics["epoch_step"])
-        return bar
+        return lambda now: self._progress.show(title, self._metrics["epoch_step"], steps, now=now)
 
     def _say(self, text: str) -> None:
         if self._rank == 0:
-            print(text, flush=True)
+            self._progress.say(text)
 
 
 def _listed(metrics: Mapping[str, Any], prefix: str) -> str:
