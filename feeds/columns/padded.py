@@ -36,11 +36,11 @@ class Frame:
         longest = int(lengths.max(initial=0))
         return longest + -longest % self.multiple_of
 
-    def mask(self, lengths: Array, width: int, *, of_padding: bool = False) -> Array:
-        """(rows, width): true in the rows' own cells, or else in their padding."""
-        if not width:
+    def mask(self, lengths: Array) -> Array:
+        """(rows, width): true in the rows' own cells."""
+        if not (width := self.width_of(lengths)):
             return np.zeros((len(lengths), 0), bool)
-        masks = _all_masks(width, starts_true=self.pads_left == of_padding)
+        masks = _all_masks(width, starts_true=not self.pads_left)
         picked: Array = masks[lengths if self.pads_left else width - lengths]
         return picked.view(bool).reshape(len(lengths), width)
 
@@ -89,17 +89,14 @@ class Padded(Column):
         return replace(self, rows=self.rows.compact())
 
     def expand(self) -> Column:
-        if isinstance(self.rows.items, Dense):
-            return Dense(self.array())
-        cells = self.rows.flat().expand()
-        if not isinstance(cells, Nullable):
-            return Dense(self._spread(cells.array(), self.fill))
-        nulls = self._spread(cells.nulls, np.False_)
-        return Nullable(self._spread(cells.values, self.fill), nulls, cells.origin)
+        rows = self.rows if isinstance(self.rows.items, Dense) else self.rows.expand()
+        if not isinstance(cells := rows.items, Nullable):
+            return Dense(self._spread(rows, cells.array(), self.fill))
+        nulls = self._spread(rows, cells.nulls, np.False_)
+        return Nullable(self._spread(rows, cells.values, self.fill), nulls, cells.origin)
 
     def array(self, *, copy: bool = False) -> Array:
-        gathered = self._gathered()
-        return self._spread(self.rows.flat().array(), self.fill) if gathered is None else gathered
+        return self.expand().array()
 
     def on_device(self, device: Device) -> Any:
         cells, lengths = self.rows.flat().array(), self.rows.lengths()
@@ -128,39 +125,20 @@ class Padded(Column):
     def check(self, name: str) -> None:
         self.rows.check(name)
 
-    def _spread(self, cells: Array, fill: np.generic) -> Array:
-        """Writes the rows' cells, given one row after another, over a block of padding."""
-        lengths = self.rows.lengths()
+    def _spread(self, rows: Ragged, cells: Array, fill: np.generic) -> Array:
+        """`rows`, with `cells` as their items, written over a block of padding."""
+        starts, stops = rows.offsets[:-1], rows.offsets[1:]
+        if rows.picks is not None:
+            starts, stops = starts[rows.picks], stops[rows.picks]
+        lengths = stops - starts
         width = self.frame.width_of(lengths)
-        out = np.full((len(lengths), width, *cells.shape[1:]), fill)
-        if cells.size:
-            mask = self.frame.mask(lengths, width).reshape(-1)
-            _spans(out.reshape(-1, *cells.shape[1:]), 1)[mask] = _spans(cells, 1)
-        return out
-
-    def _gathered(self) -> Array | None:
-        """Copies a full width from where each row is stored, and overwrites what is not the row.
-
-        That is the faster way if there is little padding. None where it is not, or cannot be done.
-        """
-        items, offsets, picks = self.rows.items, self.rows.offsets, self.rows.picks
-        if not isinstance(items, Dense) or not items.values.flags.c_contiguous:
-            return None
-        starts, stops = offsets[:-1], offsets[1:]
-        if picks is not None:
-            starts, stops = starts[picks], stops[picks]
-        lengths, cells = stops - starts, items.values
-        width = self.frame.width_of(lengths)
-        if not cells.size or 2 * lengths.sum() <= len(lengths) * width:
-            return None
-        firsts = stops - width if self.frame.pads_left else starts
-        if firsts.min() < 0 or firsts.max() + width > len(cells):
-            return None
-        out: Array = _spans(cells, width)[firsts].view(cells.dtype)
-        out = out.reshape(len(lengths), width, *cells.shape[1:])
-        if lengths.min() < width:
-            out[self.frame.mask(lengths, width, of_padding=True)] = self.fill
-        return out
+        out = np.full((len(lengths) * width, *cells.shape[1:]), fill)
+        if out.size:
+            places = np.arange(0, len(out), width)
+            if self.frame.pads_left:
+                places += width - lengths
+            copy_runs(out, places, cells, starts, lengths)
+        return out.reshape(len(lengths), width, *cells.shape[1:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,14 +173,16 @@ class Mask(Column):
         return Mask(np.ascontiguousarray(self.sizes), self.frame)
 
     def array(self, *, copy: bool = False) -> Array:
-        return self.frame.mask(self.sizes, self.frame.width_of(self.sizes))
+        return self.frame.mask(self.sizes)
 
     def on_device(self, device: Device) -> Any:
         return self.frame.places(self.sizes, device)[1]
 
     def map_cells(self, change: Callable[[Column], Column]) -> Column:
-        # A mask has no nulls and every type holds 0 and 1, so only its type can change.
-        return widened(self, change(Dense(np.array([False, True]))).field.dtype)
+        changed = change(Dense(np.array([False, True]))).array()
+        if changed.tolist() == [0, 1]:
+            return widened(self, changed.dtype.name)
+        return super().map_cells(change)
 
     @property
     def expanded_bytes(self) -> int:
@@ -225,9 +205,35 @@ def joinable(column: Column, is_alike: bool) -> bool:
     return is_alike
 
 
-def _spans(cells: Array, size: int) -> Array:
+def lists_cut_to(lists: Ragged, kept: Array, *, at_start: bool) -> Ragged:
+    """The lists with only `kept` items each, cut at their start or at their end."""
+    # Each list becomes two, the part that stays and the part that goes, so no item need move.
+    lost = lists.lengths() - kept
+    parts = np.stack([lost, kept] if at_start else [kept, lost], axis=1).ravel()
+    return Ragged.of_lengths(lists.flat(), parts).take(slice(int(at_start), None, 2))
+
+
+def copy_runs(out: Array, places: Array, cells: Array, starts: Array, lengths: Array) -> None:
+    """`out[place : place + length] = cells[start : start + length]` for each triple.
+
+    Two spans of n cells, one from each end, cover any run of n to 2n. So a few sizes of span serve
+    all runs, and no index of single cells is built.
+    """
+    order = np.argsort(lengths)
+    places, starts, lengths = places[order], starts[order], lengths[order]
+    cells, first = np.ascontiguousarray(cells), lengths.searchsorted(1)
+    while first < len(lengths):
+        size = int(lengths[first])
+        runs = slice(first, first := lengths.searchsorted(2 * size, "right"))
+        target, source = spans(out, size), spans(cells, size)
+        target[places[runs]] = source[starts[runs]]
+        if lengths[first - 1] > size:
+            rest = lengths[runs] - size
+            target[places[runs] + rest] = source[starts[runs] + rest]
+
+
+def spans(cells: Array, size: int) -> Array:
     """Item i is `cells[i : i + size]` as one opaque value, which moves with one memcpy."""
-    cells = np.ascontiguousarray(cells)
     step = cells.nbytes // len(cells)
     return np.ndarray(len(cells) - size + 1, f"V{size * step}", cells, 0, (step,))
 
@@ -235,4 +241,4 @@ def _spans(cells: Array, size: int) -> Array:
 @lru_cache(1024)
 def _all_masks(width: int, *, starts_true: bool) -> Array:
     """Item i is a mask that keeps its first value for `width - i` cells."""
-    return _spans(np.repeat([starts_true, not starts_true], width), width)
+    return spans(np.repeat([starts_true, not starts_true], width), width)

@@ -5,25 +5,29 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from feeds.columns.base import Array, Column, Dense, Device, Index
+from feeds.columns.nullable import Nullable, with_nulls
+from feeds.columns.padded import spans
+from feeds.columns.ragged import offsets_of, ranges
+from feeds.columns.rows import concat
 from feeds.schema import Field
 
 
 @dataclass(frozen=True, eq=False)
 class Windows(Column):
-    series: Array  # (steps, ...), contiguous
+    series: Column  # a row for each step: contiguous Dense, or Nullable
     starts: Array  # (rows,)
     size: int
 
     @property
     def field(self) -> Field:
-        return Field(self.series.dtype.name, (self.size, *self.series.shape[1:]))
+        step = self.series.field
+        return Field(step.dtype, (self.size, *step.shape))
 
     @property
     def nbytes(self) -> int:
-        return min(self._used().series.nbytes + self.starts.nbytes, self.expanded_bytes)
+        return min(self._trimmed().series.nbytes + self.starts.nbytes, self.expanded_bytes)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -36,41 +40,60 @@ class Windows(Column):
         small = [part.compact() for part in parts]
         before = np.cumsum([0, *(len(part.series) for part in small[:-1])])
         return Windows(
-            np.concatenate([part.series for part in small]),
+            concat([part.series for part in small]),
             np.concatenate([part.starts + at for part, at in zip(small, before, strict=True)]),
             parts[0].size,
         )
 
     def compact(self) -> "Windows":
-        used = self._used()
-        if len(used.series) <= len(self) * self.size:
-            return used
-        apart = self.array().reshape(-1, *self.series.shape[1:])
-        return Windows(apart, np.arange(len(self)) * self.size, self.size)
+        trimmed = self._trimmed()
+        is_sparse = len(trimmed.series) > len(self) * self.size
+        return trimmed._without_gaps() if is_sparse else trimmed
+
+    def expand(self) -> Column:
+        if not isinstance(series := self.series, Nullable):
+            return Dense(self._gathered(series.array()))
+        values, nulls = self._gathered(series.values), self._gathered(series.nulls)
+        return with_nulls(values, nulls, series.origin)
 
     def array(self, *, copy: bool = False) -> Array:
-        shape = (len(self), self.size, *self.series.shape[1:])
-        if not len(self) or not self.series.size:
-            return np.empty(shape, self.series.dtype)
-        # Each window as one opaque item, so that it moves with one memcpy.
-        step = self.series[:1].nbytes
-        windows = sliding_window_view(self.series.reshape(-1).view(np.uint8), self.size * step)
-        items = windows[::step].view(np.dtype((np.void, self.size * step)))[:, 0]
-        gathered: Array = items[self.starts].view(self.series.dtype).reshape(shape)
-        return gathered
+        return self.expand().array()
 
     def on_device(self, device: Device) -> Any:
-        series = device.upload_bits(self.series, reuse=True)
+        if isinstance(self.series, Nullable):  # in steps that no window holds
+            return super().on_device(device)
+        series = device.upload_bits(self.series.array(), reuse=True)
         steps = device.upload(self.starts)[:, None] + device.arange(self.size)  # (rows, size)
-        return device.view(series[steps], self.series.dtype.name)
+        return device.view(series[steps], self.field.dtype)
 
     def map_cells(self, change: Callable[[Column], Column]) -> "Windows":
-        used = self.compact()
-        return Windows(change(Dense(used.series)).array(), used.starts, self.size)
+        used = self._trimmed()._without_gaps()
+        return Windows(change(used.series).expand().compact(), used.starts, self.size)
 
-    def _used(self) -> "Windows":
+    def check(self, name: str) -> None:
+        if isinstance(self.series, Nullable):
+            self._trimmed()._without_gaps().series.check(name)
+
+    def _gathered(self, series: Array) -> Array:
+        shape = (len(self), self.size, *series.shape[1:])
+        if not len(self) or not series.size:
+            return np.empty(shape, series.dtype)
+        windows: Array = spans(np.ascontiguousarray(series), self.size)[self.starts]
+        return windows.view(series.dtype).reshape(shape)
+
+    def _trimmed(self) -> "Windows":
         """Without the steps before the first window and after the last."""
         if not len(self):
-            return Windows(self.series[:0], self.starts, self.size)
+            return Windows(self.series.take(slice(0)), self.starts, self.size)
         first, last = int(self.starts.min()), int(self.starts.max())
-        return Windows(self.series[first : last + self.size], self.starts - first, self.size)
+        steps = self.series.take(slice(first, last + self.size))
+        return Windows(steps, self.starts - first, self.size)
+
+    def _without_gaps(self) -> "Windows":
+        """Without the steps between windows."""
+        starts, rank = np.unique(self.starts, return_inverse=True)
+        lengths = np.minimum(np.diff(starts, append=len(self.series)), self.size)
+        if lengths.sum() == len(self.series):
+            return self
+        steps = self.series.take(ranges(starts, lengths))
+        return Windows(steps, offsets_of(lengths)[rank], self.size)

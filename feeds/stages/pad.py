@@ -7,7 +7,7 @@ import numpy as np
 
 from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable
-from feeds.columns.padded import Frame, Mask, Padded
+from feeds.columns.padded import Frame, Mask, Padded, lists_cut_to
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.errors import DataError, RecipeError, one_of, whole_number
@@ -84,11 +84,8 @@ class Pad(RowStage):
                 f"column {subject} has a row of length {longest}, above pad's length of "
                 f'{self._length}. Raise the length, or pass truncate="right" or "left".'
             )
-        # Each row becomes two lists, the part that stays and the part that goes.
         kept = np.minimum(lengths, self._length)
-        cuts_left = self._truncate == "left"
-        parts = np.stack([lengths - kept, kept] if cuts_left else [kept, lengths - kept], axis=1)
-        return Ragged.of_lengths(lists.flat(), parts.ravel()).take(slice(int(cuts_left), None, 2))
+        return lists_cut_to(lists, kept, at_start=self._truncate == "left")
 
     def __str__(self) -> str:
         return (

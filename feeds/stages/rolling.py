@@ -42,6 +42,8 @@ class Rolling(PlacedStage):
     def output_schema(self, schema: Schema) -> Schema:
         if self.by is not None:
             require_key(schema, self.by, "rolling")
+        if self.by in self.columns:
+            raise RecipeError(f"rolling: {self.by!r} is both in the windows and their by column.")
         result = dict(schema)
         for name in self.columns:
             field = field_named(schema, name, "rolling")
@@ -103,8 +105,7 @@ class Rolling(PlacedStage):
             if name not in self.columns:
                 columns[name] = column.take(starts)
                 continue
-            column.check(name)
-            series = np.ascontiguousarray(column.array())
+            series = column.expand().compact()
             columns[name] = Windows(series, starts, self.size)
             if self.horizon:
                 futures[f"{name}_future"] = Windows(series, starts + self.size, self.horizon)

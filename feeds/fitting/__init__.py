@@ -1,0 +1,1 @@
+"""What one pass over a feed finds out: vocabularies, scales and categories."""

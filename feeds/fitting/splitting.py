@@ -1,0 +1,111 @@
+"""Text to tokens, with Arrow's kernels."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feeds.columns.base import Array, Column
+from feeds.columns.ragged import offsets_of
+from feeds.columns.text import Text
+from feeds.errors import DataError, RecipeError, one_of
+from feeds.schema import Schema, field_named
+
+SLICE_BYTES = 4 << 20  # tokens take many times the room of their text until they are ids
+BYTE_ORDER_MARK = "\ufeff"
+
+Tokens = Literal["words", "characters"] | Callable[[str], Iterable[str]]
+
+
+@dataclass(frozen=True)
+class Splitter:
+    tokens: Tokens
+    lower: bool
+
+    def __post_init__(self) -> None:
+        if not callable(self.tokens) and self.tokens not in ("words", "characters"):
+            raise RecipeError(
+                f'tokens must be "words", "characters" or a function, not {self.tokens!r}.'
+            )
+        one_of("lower", self.lower, (True, False))
+
+    def __call__(self, texts: pa.Array) -> tuple[pa.Array, Array]:
+        """The tokens of all texts, one text after another, and how many each has."""
+        if _bytes(texts)[0].max(initial=0) > 127:
+            texts = pc.utf8_normalize(texts, "NFC")
+            texts = pc.utf8_lower(texts) if self.lower else texts
+        elif self.lower:
+            texts = pc.ascii_lower(texts)
+        if self.tokens == "characters":
+            return _characters(texts)
+        if callable(self.tokens):
+            return _without_empty(_called(self.tokens, texts))
+        return _without_empty(pc.utf8_split_whitespace(texts))
+
+
+def require_text(schema: Schema, name: str, call: str) -> None:
+    field = field_named(schema, name, call)
+    if not field.is_text or field.shape:
+        raise RecipeError(f"{call} needs one text a row, but column {name!r} holds {field}.")
+
+
+def text_slices(column: Column) -> Iterator[pa.Array]:
+    """A few megabytes at a time, with nulls as empty text and no byte-order marks. Never none."""
+    plain = column.expand()
+    assert isinstance(plain, Text)
+    starts = _bytes(plain.values)[1][:-1]
+    firsts = np.flatnonzero(np.diff(starts // SLICE_BYTES)) + 1
+    for start, stop in pairwise([0, *firsts.tolist(), len(plain)]):
+        try:
+            texts = plain.values.slice(start, stop - start).cast(pa.large_string()).fill_null("")
+        except pa.ArrowInvalid:
+            raise DataError("holds bytes that are not UTF-8. Decode them in a map.") from None
+        has_mark = pc.any(pc.starts_with(texts, BYTE_ORDER_MARK)).as_py()
+        yield pc.utf8_ltrim(texts, BYTE_ORDER_MARK) if has_mark else texts
+
+
+def _bytes(texts: pa.Array) -> tuple[Array, Array]:
+    """The bytes of all texts, and each text's bounds among them."""
+    if not len(texts):
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = texts.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
+
+
+def _characters(texts: pa.Array) -> tuple[pa.Array, Array]:
+    data, bounds = _bytes(texts)
+    starts = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))  # 10xxxxxx continues one
+    buffers = [None, pa.py_buffer(starts), pa.py_buffer(data)]
+    characters = pa.Array.from_buffers(pa.large_string(), len(starts) - 1, buffers)
+    return characters, np.diff(np.searchsorted(starts, bounds))
+
+
+def _called(function: Callable[[str], Iterable[str]], texts: pa.Array) -> pa.Array:
+    lists = []
+    for text in texts.to_pylist():
+        try:
+            tokens = function(text) if text else ()
+            lists.append(tokens if isinstance(tokens, str) else list(tokens))
+        except Exception as error:
+            raise DataError(
+                f"holds {text!r:.80}, for which the tokens function raised {error!r}."
+            ) from error
+        if isinstance(tokens, str) or not all(isinstance(token, str) for token in lists[-1]):
+            raise DataError(
+                f"holds {text!r:.80}, for which the tokens function gave {lists[-1]!r:.80}. It "
+                "must return a list of strings."
+            )
+    return pa.array(lists, pa.large_list(pa.large_string()))
+
+
+def _without_empty(lists: pa.Array) -> tuple[pa.Array, Array]:
+    tokens, lengths = lists.flatten(), pc.list_value_length(lists).to_numpy().astype(np.int64)
+    is_filled = pc.binary_length(tokens).to_numpy() > 0
+    if is_filled.all():
+        return tokens, lengths
+    return tokens.filter(is_filled), np.diff(offsets_of(is_filled)[offsets_of(lengths)])
