@@ -1,14 +1,13 @@
 """Arrow types and arrays to columns, and back."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
+from feeds.columns.leaves import LISTS, leaf_arrays, leaf_types, list_lengths
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
@@ -18,33 +17,49 @@ from feeds.schema import Field, Schema
 
 types = pa.types
 
+_NUMBERS = {
+    pa.from_numpy_dtype(dtype).id: dtype
+    for dtype in map(np.dtype, ("i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"))
+}
+
 
 def schema_from_arrow(schema: pa.Schema, origin: str = "") -> Schema:
-    """One field per leaf of `schema`. A type that no batch can hold gives a field with a problem."""
+    """A field per leaf of `schema`. A type that no batch can hold gives one with a problem."""
     found: Schema = {}
-    where = f" in {origin}" if origin else ""
-    for top in schema:
-        for name, kind in _leaf_types(top.name, top.type):
-            field = _field(kind)
-            if name in found:
-                field = Field("", problem=f"there are two columns {name!r}{where}. Rename one.")
-            found[name] = field or Field(
-                "",
-                problem=f"column {name!r}{where} has type {kind}, which a batch cannot hold. "
-                "Leave it out with select.",
-            )
+    for leaf in (leaf for top in schema for leaf in leaf_types(top)):
+        plain = plain_type(leaf.kind)
+        if leaf.name in found:
+            found[leaf.name] = Field("", problem=twice_problem(leaf.name, origin))
+        elif plain is None:
+            found[leaf.name] = Field("", problem=type_problem(leaf.name, leaf.kind, origin))
+        else:
+            found[leaf.name] = field_of(plain)
     return found
 
 
+def twice_problem(name: str, origin: str) -> str:
+    return f"there are two columns {name!r}{f' in {origin}' if origin else ''}. Rename one."
+
+
+def type_problem(name: str, kind: pa.DataType, origin: str) -> str:
+    return (
+        f"column {name!r}{f' in {origin}' if origin else ''} has type {kind}, which a batch cannot "
+        "hold. Leave it out with select."
+    )
+
+
 def rows_from_arrow(table: pa.Table | pa.RecordBatch, origin: str = "") -> Rows:
-    """The table's rows, without a copy where the layout allows it. Unreadable leaves are left out."""
+    """The table's readable leaves, without a copy where the layout allows it."""
     columns: dict[str, Column] = {}
-    for top, values in zip(table.schema.names, table.columns, strict=True):
-        if isinstance(values, pa.ChunkedArray):
-            values = _one_array(values)
-        for name, leaf in _leaves(top, values):
-            if _field(leaf.type):
-                columns[name] = _column(leaf, origin)
+    for top, values in zip(table.schema, table.columns, strict=True):
+        if top.type.id in _NUMBERS:
+            columns[top.name] = column_from_arrow(one_array(values), origin)
+            continue
+        values = one_array(values)
+        top = top.with_type(values.type)
+        for leaf, cells in zip(leaf_types(top), leaf_arrays(top, values), strict=True):
+            if plain_type(leaf.kind) is not None:
+                columns[leaf.name] = column_from_arrow(cells, origin)
     return Rows(columns, table.num_rows, (origin,) if origin else ())
 
 
@@ -55,50 +70,113 @@ def rows_to_arrow(rows: Rows) -> pa.Table:
             raise RecipeError(f"column {name!r} is padded to its batch. Give pad a length.")
         if column.field.dtype.startswith("complex"):
             raise DataError(f"column {name!r} is complex, which Arrow cannot hold. Leave it out.")
-    return pa.table({name: _arrow(column.expand()) for name, column in rows.columns.items()})
+    return pa.table({name: column_to_arrow(c.expand()) for name, c in rows.columns.items()})
 
 
-def _one_array(values: pa.ChunkedArray) -> pa.Array:
+def one_array(values: pa.ChunkedArray | pa.Array) -> pa.Array:
+    if not isinstance(values, pa.ChunkedArray):
+        return values
     if values.num_chunks == 1:
         return values.chunk(0)
+    if types.is_dictionary(values.type) and values.num_chunks:  # joined codes may overflow
+        return pa.concat_arrays([decoded(chunk) for chunk in values.chunks])
     if types.is_string(values.type) or types.is_binary(values.type):  # may pass 2 GB when joined
         values = values.cast(_text_type(values.type))
     return values.combine_chunks()
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType)
+def decoded(values: pa.DictionaryArray) -> pa.Array:
+    text = _text_type(values.type.value_type)
+    return (values.dictionary.cast(text) if text else values.dictionary).take(values.indices)
 
 
-def _holds_struct(kind: pa.DataType) -> bool:
-    if types.is_map(kind):
-        return False
-    if _is_list(kind) or types.is_fixed_size_list(kind):
-        return _holds_struct(kind.value_type)
-    return bool(types.is_struct(kind))
+def plain_type(kind: pa.DataType) -> pa.DataType | None:
+    """The one type for all the ways to store a leaf's values; None if a batch cannot hold them."""
+    if kind.id in _NUMBERS:
+        return kind
+    if isinstance(kind, pa.FixedShapeTensorType):
+        plain = plain_type(kind.value_type)
+        if plain is None or field_of(plain).is_text or field_of(plain).shape:
+            return None
+        for axis in reversed(_tensor_axes(kind)):
+            plain = pa.list_(plain, kind.shape[axis])
+        return plain
+    if isinstance(kind, pa.Bool8Type):
+        return pa.bool_()
+    if isinstance(kind, pa.OpaqueType) or types.is_map(kind) or types.is_interval(kind):
+        return None
+    if isinstance(kind, pa.BaseExtensionType):
+        return plain_type(kind.storage_type)
+    if types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if isinstance(kind, LISTS):
+        if (inner := plain_type(kind.value_type)) is None:
+            return None
+        cell = field_of(inner)
+        is_fixed = types.is_fixed_size_list(kind) and not cell.is_text and not cell.is_ragged
+        return pa.list_(inner, kind.list_size) if is_fixed else pa.large_list(inner)
+    scalars = (types.is_boolean, types.is_decimal, types.is_null, types.is_temporal)
+    return kind if any(test(kind) for test in scalars) else _text_type(kind)
 
 
-def _leaf_types(name: str, kind: pa.DataType) -> Iterator[tuple[str, pa.DataType]]:
-    if not _holds_struct(kind):
-        yield name, kind
-    elif types.is_struct(kind):
-        for child in kind:
-            yield from _leaf_types(f"{name}.{child.name}", child.type)
-    else:
-        for leaf, inner in _leaf_types(name, kind.value_type):
-            yield leaf, pa.large_list(inner)
+def field_of(plain: pa.DataType) -> Field:
+    """The field for a result of `plain_type`."""
+    if plain.id in _NUMBERS:
+        return Field(_NUMBERS[plain.id].name)
+    if isinstance(plain, LISTS):
+        inner = field_of(plain.value_type)
+        return replace(inner, shape=(getattr(plain, "list_size", None), *inner.shape))
+    if _text_type(plain):
+        return Field("string" if types.is_large_string(plain) else "bytes")
+    if types.is_boolean(plain):
+        return Field("bool")
+    return Field("int64" if types.is_temporal(plain) else "float64")
 
 
-def _leaves(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    if not _holds_struct(values.type):
-        yield name, values
-    elif types.is_struct(values.type):
-        for child, inner in zip(values.type, values.flatten(), strict=True):
-            yield from _leaves(f"{name}.{child.name}", inner)
-    else:
-        offsets = np.concatenate([[0], np.cumsum(_lengths(values))])
-        for leaf, inner in _leaves(name, values.flatten()):
-            yield leaf, pa.LargeListArray.from_arrays(offsets, inner)
+def column_from_arrow(values: pa.Array, origin: str = "") -> Column:
+    """The column for a leaf that has a plain type."""
+    kind = values.type
+    if (dtype := _NUMBERS.get(kind.id)) is not None and not values.null_count and len(values):
+        start = values.offset * dtype.itemsize
+        data = memoryview(values.buffers()[1]).toreadonly()
+        return Dense(np.frombuffer(data, dtype, len(values), start))
+    if isinstance(kind, pa.FixedShapeTensorType):
+        axes = (0, *(axis + 1 for axis in _tensor_axes(kind)))
+        return _fixed(values.storage, tuple(kind.shape), origin, axes)
+    if isinstance(kind, pa.Bool8Type):
+        return column_from_arrow(values.storage.cast(pa.bool_()), origin)
+    if isinstance(kind, pa.BaseExtensionType):
+        return column_from_arrow(values.storage, origin)
+    if types.is_dictionary(kind):
+        return column_from_arrow(decoded(values), origin)
+    if types.is_fixed_size_list(kind) and types.is_fixed_size_list(plain_type(kind)):
+        return _fixed(values, (kind.list_size,), origin)
+    if isinstance(kind, LISTS):
+        return Ragged.of_lengths(column_from_arrow(values.flatten(), origin), list_lengths(values))
+    if text := _text_type(kind):
+        return Text(values.cast(text))
+    return _numbers(values, origin)
+
+
+def column_to_arrow(column: Column) -> pa.Array:
+    """The array for an expanded column."""
+    if isinstance(column, Text):
+        return column.values
+    if isinstance(column, Ragged):
+        return pa.LargeListArray.from_arrays(column.offsets, column_to_arrow(column.items))
+    assert isinstance(column, Dense | Nullable)
+    shape = column.values.shape
+    nulls = column.nulls.reshape(-1) if isinstance(column, Nullable) else None
+    cells = pa.array(np.ascontiguousarray(column.values).reshape(-1), mask=nulls)
+    for axis in range(len(shape) - 1, 0, -1):
+        kind = pa.list_(cells.type, shape[axis])
+        cells = pa.Array.from_buffers(kind, math.prod(shape[:axis]), [None], children=[cells])
+    return cells
+
+
+def decimals_as_floats(values: pa.Array) -> pa.Array:
+    # Through text, because Arrow's direct cast does not give the nearest float.
+    return values.cast(pa.string()).cast(pa.float64())
 
 
 def _text_type(kind: pa.DataType) -> pa.DataType | None:
@@ -109,74 +187,15 @@ def _text_type(kind: pa.DataType) -> pa.DataType | None:
     return pa.large_binary() if types.is_fixed_size_binary(kind) else None
 
 
-def _tensor_shape(kind: pa.DataType) -> tuple[int, ...] | None:
-    """The shape of Arrow's or Ray's fixed-shape tensor type."""
-    shape = getattr(kind, "shape", None) if isinstance(kind, pa.BaseExtensionType) else None
-    return None if shape is None or None in shape else tuple(shape)
-
-
-def _field(kind: pa.DataType) -> Field | None:
-    if (shape := _tensor_shape(kind)) is not None:
-        cell = _field(kind.storage_type.value_type)
-        order = getattr(kind, "permutation", None) or range(len(shape))
-        return (
-            Field(cell.dtype, tuple(shape[i] for i in order)) if cell and not cell.is_text else None
-        )
-    if isinstance(kind, pa.Bool8Type):
-        return Field("bool")
-    if isinstance(kind, pa.BaseExtensionType):
-        return _field(kind.storage_type)
-    if types.is_dictionary(kind):
-        return _field(kind.value_type)
-    if types.is_map(kind):
-        return None
-    if _is_list(kind) or types.is_fixed_size_list(kind):
-        inner = _field(kind.value_type)
-        if inner is None:
-            return None
-        fixed = types.is_fixed_size_list(kind) and not inner.is_text and not inner.is_ragged
-        return replace(inner, shape=(kind.list_size if fixed else None, *inner.shape))
-    if text := _text_type(kind):
-        return Field("string" if text == pa.large_string() else "bytes")
-    if types.is_boolean(kind) or types.is_integer(kind) or types.is_floating(kind):
-        return Field(np.dtype(kind.to_pandas_dtype()).name)
-    if types.is_decimal(kind) or types.is_null(kind):
-        return Field("float64")
-    return Field("int64") if types.is_temporal(kind) and not types.is_interval(kind) else None
-
-
-def _lengths(lists: pa.Array) -> Array:
-    lengths: Array = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-    return lengths
-
-
-def _column(values: pa.Array, origin: str) -> Column:
-    kind = values.type
-    if (shape := _tensor_shape(kind)) is not None:
-        order = getattr(kind, "permutation", None) or range(len(shape))
-        return _fixed(values.storage, shape, origin, axes=(0, *(axis + 1 for axis in order)))
-    if isinstance(kind, pa.Bool8Type):
-        return _column(values.storage.cast(pa.bool_()), origin)
-    if isinstance(kind, pa.BaseExtensionType):
-        return _column(values.storage, origin)
-    if types.is_dictionary(kind):
-        text = _text_type(kind.value_type)
-        entries = values.dictionary.cast(text) if text else values.dictionary
-        return _column(entries.take(values.indices), origin)
-    if types.is_fixed_size_list(kind) and (field := _field(kind)) and not field.is_ragged:
-        return _fixed(values, (kind.list_size,), origin)
-    if _is_list(kind) or types.is_fixed_size_list(kind):
-        return Ragged.of_lengths(_column(values.flatten(), origin), _lengths(values))
-    if text := _text_type(kind):
-        return Text(values.cast(text))
-    return _numbers(values, origin)
+def _tensor_axes(kind: pa.FixedShapeTensorType) -> list[int]:
+    """The stored axis behind each axis of the tensor."""
+    return list(kind.permutation or range(len(kind.shape)))
 
 
 def _numbers(values: pa.Array, origin: str) -> Column:
     kind = values.type
     if types.is_decimal(kind):
-        # Through text, because Arrow's direct cast does not give the nearest float.
-        values = values.cast(pa.string()).cast(pa.float64())
+        values = decimals_as_floats(values)
     elif types.is_null(kind):
         values = values.cast(pa.float64())
     elif types.is_temporal(kind):
@@ -192,7 +211,7 @@ def _fixed(
     lists: pa.Array, shape: tuple[int, ...], origin: str, axes: tuple[int, ...] | None = None
 ) -> Column:
     """Lists of one size as an array. Every cell of a null list is null."""
-    cells = _column(lists.flatten(), origin)
+    cells = column_from_arrow(lists.flatten(), origin)
     assert isinstance(cells, Dense | Nullable)
     full = (len(lists) - lists.null_count, *shape, *cells.values.shape[1:])
     values = cells.values.reshape(full)
@@ -206,18 +225,3 @@ def _fixed(
     if axes:
         spread, nulls = spread.transpose(axes), nulls.transpose(axes)
     return with_nulls(spread, nulls, origin)
-
-
-def _arrow(column: Column) -> pa.Array:
-    if isinstance(column, Text):
-        return column.values
-    if isinstance(column, Ragged):
-        return pa.LargeListArray.from_arrays(column.offsets, _arrow(column.items))
-    assert isinstance(column, Dense | Nullable)
-    shape = column.values.shape
-    nulls = column.nulls.reshape(-1) if isinstance(column, Nullable) else None
-    cells = pa.array(np.ascontiguousarray(column.values).reshape(-1), mask=nulls)
-    for axis in range(len(shape) - 1, 0, -1):
-        kind = pa.list_(cells.type, shape[axis])
-        cells = pa.Array.from_buffers(kind, math.prod(shape[:axis]), [None], children=[cells])
-    return cells

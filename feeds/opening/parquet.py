@@ -1,0 +1,66 @@
+"""A feed of Parquet files."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from typing import Any, Literal
+
+from feeds.errors import FeedWarning, RecipeError, one_of, whole_number
+from feeds.feed import Feed
+from feeds.recipe import Recipe
+from feeds.schema import column_names
+from feeds.sources.parquet.catalog import Choices
+from feeds.sources.parquet.filters import as_expression
+from feeds.sources.parquet.source import ParquetSource
+from feeds.storage.cache import DEFAULT_BYTES, DiskCache
+from feeds.storage.places import GS, Stores, full_path
+
+Path = str | PathLike[str]
+
+
+def read_parquet(
+    paths: Path | Iterable[Path],
+    *,
+    columns: str | Iterable[str] | None = None,
+    filter: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    on_bad_file: Literal["raise", "skip"] = "raise",
+    snapshot: Path | None = None,
+    cache: Path | None = None,
+    cache_bytes: int = DEFAULT_BYTES,
+) -> Feed:
+    """A feed of files, folders or globs, local or gs://, in path order with numbers as numbers.
+
+    It reads every footer now, and no rows. `filter` is a pyarrow expression; folders and row groups
+    that it rules out are never read. `storage_options` go to gcsfs. `on_bad_file="skip"` leaves out
+    files whose footer is unreadable. `snapshot` is a file that keeps the list of files, so that a
+    restarted job resumes although the folder has grown. `cache` is a folder on each node for up to
+    `cache_bytes` of what comes from GCS.
+    """
+    one_of("on_bad_file", on_bad_file, ("raise", "skip"))
+    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    given: list[Any] = list(paths) if is_many else [paths]  # type: ignore[arg-type]
+    if not given:
+        raise RecipeError("read_parquet needs a path, and was given an empty list.")
+    choices = Choices(
+        columns=None if columns is None else column_names(columns, "read_parquet"),
+        filter=None if filter is None else as_expression(filter),
+        skips_bad_files=on_bad_file == "skip",
+    )
+    source = ParquetSource(
+        [full_path(path, "read_parquet") for path in given],
+        Stores(storage_options, _cache(cache, whole_number("cache_bytes", cache_bytes))),
+        choices,
+        None if snapshot is None else full_path(snapshot, "snapshot"),
+    )
+    for text in source.warnings():
+        warnings.warn(text, FeedWarning, stacklevel=2)
+    return Feed(Recipe(source))
+
+
+def _cache(folder: Path | None, most: int) -> DiskCache | None:
+    if folder is None:
+        return None
+    if (path := full_path(folder, "cache")).startswith(GS):
+        raise RecipeError(f"cache must be a folder on each node's disk, not {path}.")
+    return DiskCache(path, most)

@@ -1,0 +1,1 @@
+"""Files and their bytes, on a local disk or on GCS."""

@@ -1,0 +1,155 @@
+"""Files on a disk that every node sees under the same path."""
+
+import os
+import secrets
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from feeds.storage.base import File, Opened, Range, StorageError, Store, changed_error
+from feeds.storage.ranges import coalesced
+
+THREADS = 8
+ADVICE_GAP = 64 << 10
+
+
+class LocalStore(Store):
+    def stat(self, path: str) -> Future[File | None]:
+        found: Future[File | None] = Future()
+        with _explained("read", path):
+            found.set_result(_stat(path))
+        return found
+
+    def has_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def walk(
+        self, folder: str, start: str = "", enter: Callable[[str], bool] = lambda name: True
+    ) -> Iterator[File]:
+        if os.path.isdir(folder):
+            yield from _walk(folder, "", start, enter, frozenset())
+
+    def fetch(self, file: File, start: int, stop: int, *, keep: bool = False) -> Future[Any]:
+        return _threads(os.getpid()).submit(_read, file, start, stop)
+
+    def open(self, file: File, parts: Sequence[Sequence[Range]], *, streamed: bool) -> Opened:
+        opened = _OpenedFile(file)
+        if not streamed and hasattr(os, "posix_fadvise"):
+            # The kernel reads ahead while earlier parts are decoded.
+            with suppress(OSError):
+                for start, stop in coalesced([r for part in parts for r in part], ADVICE_GAP):
+                    os.posix_fadvise(opened.fileno, start, stop - start, os.POSIX_FADV_WILLNEED)
+        return opened
+
+    def write(self, path: str, data: Any, *, replace: bool = True) -> bool:
+        target = Path(path)
+        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+        with _explained("write", path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with draft.open("xb") as out:
+                    out.write(data)
+                    out.flush()
+                    os.fsync(out.fileno())
+                return _publish(draft, target, replace)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def delete(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            with _explained("delete", path):
+                Path(path).unlink(missing_ok=True)
+
+
+class _OpenedFile(Opened):
+    def __init__(self, file: File) -> None:
+        self._file = file
+        with _explained("read", file.path):
+            try:
+                self._source = pa.OSFile(os.fsencode(file.path))
+            except FileNotFoundError:
+                raise StorageError(
+                    f"{changed_error(file)} On a cluster, a local path must be on a disk that "
+                    "every node shares."
+                ) from None
+        self.fileno: int = self._source.fileno()
+
+    def source(self) -> Any:
+        return self._source
+
+    def check(self) -> None:
+        now = os.fstat(self.fileno)
+        if (now.st_size, now.st_mtime_ns) != (self._file.size, self._file.version):
+            raise changed_error(self._file)
+
+    def close(self) -> None:
+        self._source.close()
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """One pool a process, because a forked child inherits no threads."""
+    return ThreadPoolExecutor(THREADS, "feeds-disk")
+
+
+@contextmanager
+def _explained(verb: str, path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise StorageError(f"Cannot {verb} {path}: {reason}.") from None
+
+
+def _stat(path: str) -> File | None:
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    return File(path, found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else None
+
+
+def _walk(
+    folder: str, name: str, start: str, enter: Callable[[str], bool], above: frozenset[str]
+) -> Iterator[File]:
+    if (real := os.path.realpath(folder)) in above:  # a link back to a folder that holds it
+        return
+    with _explained("list", folder):
+        entries = [entry for entry in os.scandir(folder) if entry.name.startswith(start)]
+        for entry in entries:
+            if entry.is_dir():
+                if enter(inner := name + entry.name):
+                    yield from _walk(entry.path, f"{inner}/", "", enter, above | {real})
+            elif file := _stat(entry.path):
+                yield file
+            elif entry.is_symlink():  # broken: reading it fails, so its rows are not lost unseen
+                yield File(entry.path, 0, 0)
+
+
+def _read(file: File, start: int, stop: int) -> Any:
+    opened = _OpenedFile(file)
+    try:
+        with _explained("read", file.path):
+            data = opened.source().read_at(stop - start, start)
+        opened.check()
+        return data
+    finally:
+        opened.close()
+
+
+def _publish(draft: Path, target: Path, replace: bool) -> bool:
+    if not replace:
+        try:
+            os.link(draft, target)
+            return True
+        except OSError:  # it exists, or this file system has no hard links
+            if target.exists():
+                return False
+    draft.replace(target)
+    return True
