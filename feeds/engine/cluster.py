@@ -14,6 +14,7 @@ ROLE_LABEL = "feeds/role"  # "head" or "data"; either one sends all read tasks t
 HEAD_RESOURCE = "node:__internal_head__"
 OBJECT_STORE_SHARE = 0.25
 CPU_WARNING_S = 5.0
+BUSY_WARNING_S = 30.0
 SILENCE_WARNING_S = 60.0
 
 
@@ -77,7 +78,9 @@ class Patience:
                 )
             return
         is_late = now - self._unplaced_since > self._timeout
-        if is_late or not offer.slots or ray.available_resources().get("CPU", 0) < needs.cpus:
+        # Tasks also hold CPUs while their workers boot, which is no cause for alarm.
+        is_hopeless = not offer.slots or _unreserved_cpus() < needs.cpus
+        if is_late or is_hopeless or now - self._began > BUSY_WARNING_S:
             cause = _shortage(offer, needs)
             if is_late:
                 raise FeedError(f"No read task got a CPU in {self._timeout:g} s. {cause}")
@@ -96,6 +99,13 @@ def _slots(resources: dict[str, float], needs: Needs) -> int:
     if memory := needs.resources.get("memory"):
         slots = min(slots, resources.get("memory", 0) // memory)
     return int(slots)
+
+
+def _unreserved_cpus() -> float:
+    """Those outside placement groups, such as Ray Train's."""
+    groups = [g for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
+    reserved = sum(bundle.get("CPU", 0) for g in groups for bundle in g["bundles"].values())
+    return float(ray.cluster_resources().get("CPU", 0) - reserved)
 
 
 def _shortage(offer: Capacity, needs: Needs) -> str:

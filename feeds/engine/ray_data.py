@@ -7,6 +7,7 @@ tests/engine/test_ray_data.py holds each assumption:
 - A back-pressure policy decides when a task starts. Ray's own policies pause running tasks, and a
   paused task keeps its CPU from any other feed.
 - `_consumer_idling` would start tasks against the policy whenever the output has been collected.
+- A run that makes no resource requests of its own leaves scaling to its waiting tasks.
 """
 
 import logging
@@ -21,7 +22,8 @@ import pyarrow as pa
 import ray
 import ray.data
 from ray.data import DataContext, ExecutionResources
-from ray.data._internal.execution import streaming_executor_state
+from ray.data._internal.cluster_autoscaler import ClusterAutoscaler, create_cluster_autoscaler
+from ray.data._internal.execution import streaming_executor, streaming_executor_state
 from ray.data._internal.execution.backpressure_policy import (
     ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
     BackpressurePolicy,
@@ -32,6 +34,7 @@ from feeds.engine.packing import pack, unpack
 THREAD = "feeds-execution"
 DATASET = "feeds_run"
 DEALER_POLL_S = 0.02  # for finished blocks; Ray Data's default is 0.1
+IDLE_POLL_S = 0.25
 MAX_TASK_RETRIES = 8
 MIN_RUN_ITEMS = 8
 MAX_RUN_ITEMS = 256
@@ -181,7 +184,31 @@ class _GatePolicy(BackpressurePolicy):
         if not op.input_dependencies or not self._topology[op].has_pending_bundles():
             return True
         # With no task to wait for, the executor's loop would spin.
-        return self._admits(op.metrics.num_tasks_submitted, 0 if op.num_active_tasks() else 0.05)
+        return self._admits(
+            op.metrics.num_tasks_submitted, 0 if op.num_active_tasks() else IDLE_POLL_S
+        )
+
+
+class _NoRequests(ClusterAutoscaler):
+    """Ray Data's own requests outlast a run by minutes, and can bring up GPU nodes for CPU work."""
+
+    def try_trigger_scaling(self) -> None:
+        return None
+
+    def on_executor_shutdown(self) -> None:
+        return None
+
+    def get_total_resources(self) -> ExecutionResources:
+        return ExecutionResources(cpu=1, object_store_memory=1)  # only shown, never enforced
+
+
+def _cluster_autoscaler(topology: Any, manager: Any, context: DataContext, **others: Any) -> Any:
+    if context.get_config("feeds.gate") is not None:
+        return _NoRequests()
+    return create_cluster_autoscaler(topology, manager, context, **others)
+
+
+streaming_executor.create_cluster_autoscaler = _cluster_autoscaler  # type: ignore[attr-defined, assignment]
 
 
 @dataclass(frozen=True)
@@ -196,9 +223,6 @@ class _Task:
 def _configure(context: DataContext, gate: str) -> None:
     context.target_max_block_size = 1
     context.execution_options.preserve_order = True
-    # Waiting tasks make the autoscaler add nodes that fit them. Ray Data's own requests would add
-    # a node of every type, GPU nodes too.
-    context.execution_options.resource_limits = ExecutionResources.for_limits(cpu=0.001, gpu=0)
     context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_GatePolicy])
     context.set_config("feeds.gate", gate)
     context.op_resource_reservation_enabled = False

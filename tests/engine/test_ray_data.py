@@ -61,3 +61,14 @@ def test_a_planning_error_comes_after_the_items_before_it(ray_cluster):
     Execution(lambda item: iter(()), items(), {}, outputs.put).allow(5)
     assert outputs.get(timeout=60).ticket == 0
     assert isinstance(outputs.get(timeout=60), KeyError)
+
+
+def test_runs_make_no_resource_requests_but_other_datasets_do(ray_cluster):
+    outputs = queue.SimpleQueue()
+    execution = Execution(lambda item: iter(()), itertools.count(), {}, outputs.put)
+    execution.allow(1)
+    outputs.get(timeout=60)
+    assert type(execution._executors[0]._cluster_autoscaler).__name__ == "_NoRequests"
+    execution.close()
+    _, _, executor = ray.data.range(1)._execute_to_iterator()
+    assert type(executor._cluster_autoscaler).__name__ == "RateBasedClusterAutoscaler"
