@@ -104,10 +104,9 @@ class Slide(RowStage):
             if (odd := np.flatnonzero((other != first)[:, self._cut_axes].any(axis=1))).size:
                 found = {name: tuple(each[odd[0]].tolist()) for name, each in shapes.items()}
                 raise DataError(_unequal(found, where))
-        if self._window.edge == "nopad":
-            if (small := np.flatnonzero((first < self._window.size).any(axis=1))).size:
-                subject = f"slide: a row of {name!r}{where}"
-                raise DataError(sliding.too_small(self._window, first[small[0]].tolist(), subject))
+        if self._window.edge == "nopad" and (small := (first < self._window.size).any(1)).any():
+            subject = f"slide: a row of {name!r}{where}"
+            raise DataError(sliding.too_small(self._window, first[small][0].tolist(), subject))
         return first
 
     def _filled(self, wholes: Wholes, counts: Array) -> Wholes:

@@ -74,24 +74,21 @@ class Canvas:
     A cell's weight is a product of one factor for each axis, so no array of weights is kept.
     """
 
-    def __init__(self, pattern: Pattern, box: Box | None = None) -> None:
+    def __init__(self, pattern: Pattern, box: Box | None = None, dtype: str = "float32") -> None:
+        """`dtype` is that of the pieces, for a box that none of them covers."""
         self._pattern = pattern
         self._is_whole = box is None
         self._box = box or tuple((0, length) for length in pattern.grid.shape)
         self._total: Any = None
         self._weights: Any = None
-        self._dtype = "float32"
+        self._dtype = dtype
 
     def add(self, piece: Any, origin: Sequence[int]) -> None:
         piece = arrays.as_numbers(piece, "a piece")
         if self._total is None:
             self._begin(piece, origin)
         piece = self._pattern.unsqueezed(piece, origin)
-        if (dtype := arrays.dtype_name(piece)) != self._dtype:
-            raise DataError(
-                f"the piece at {tuple(origin)} is {dtype}, but the first was {self._dtype}. Give "
-                "all pieces one dtype."
-            )
+        require_dtype(arrays.dtype_name(piece), self._dtype, origin)
         target, source = [], []
         for start, size, (low, high) in zip(origin, piece.shape, self._box, strict=True):
             first, stop = max(start, low), min(start + size, high)
@@ -99,16 +96,15 @@ class Canvas:
             source.append(slice(first - start, stop - start))
         self._accumulate(arrays.like(piece, self._total), tuple(source), tuple(target))
 
-    def finish(self, *, keep: bool = False) -> Any:
-        """The blended array. Unless told to `keep` the sum, it reuses its memory."""
+    def finish(self) -> Any:
+        """The blended array. It takes over the memory of the sum, so call it once."""
         pattern, total = self._pattern, self._total
-        if total is None:
-            return np.full([high - low for low, high in self._box], pattern.value, self._dtype)
-        if keep:
-            total = total.clone() if arrays.is_tensor(total) else total.copy()
         dtype = pattern.result_dtype(self._dtype)
+        if total is None:
+            value = arrays.fill_value(pattern.value, dtype, "the stitched array")
+            return np.full([high - low for low, high in self._box], value, dtype)
         for at, (axis, span) in enumerate(zip(pattern.grid.axes, self._box, strict=True)):
-            if axis.is_cut and axis.reach and pattern.blend != "sum":
+            if axis.reach and pattern.blend != "sum":
                 cover = axis.cover(pattern.weights(axis), *span)
                 total /= self._factor(np.where(cover > 0, cover, 1), at)
         _check_range(total, dtype)
@@ -153,6 +149,14 @@ class Canvas:
                 bits = value - 2**64 if dtype == "uint64" and value >= 2**63 else value
                 total[arrays.along(at, arrays.like(np.flatnonzero(cover == 0), total))] = bits
         return total
+
+
+def require_dtype(dtype: str, first: str, origin: Sequence[int]) -> None:
+    if dtype != first:
+        raise DataError(
+            f"the piece at {tuple(origin)} is {dtype}, but the first was {first}. Give all pieces "
+            "one dtype."
+        )
 
 
 def _check_range(total: Any, dtype: str) -> None:

@@ -122,7 +122,7 @@ class Sliced(torch.nn.Module):
         cuts = [sliding.pieces_of(self._window, batch[key], f"key {key!r}") for key in self._slice]
         pieces = zip(origins, zip(*cuts, strict=True), strict=True)
         for _, alike in groupby(pieces, key=lambda piece: piece[1][0].shape):
-            while group := list(islice(alike, self._per_call)):  # noqa: B031
+            while group := list(islice(alike, self._per_call)):
                 inputs = {key: _repeated(value, rows, len(group)) for key, value in batch.items()
                           if key not in self._slice}  # fmt: skip
                 for index, key in enumerate(self._slice):

@@ -101,7 +101,7 @@ def test_rows_without_a_piece_are_counted(tmp_path):
     feed = feeds.read_parquet(tmp_path).slide("x", SlidingWindow(3, 1))
     with feed.batch(8).loader(local=True) as loader:
         assert batches(loader)[0]["x"] == [[1, 2, 3], [2, 3, 4], [6, 7, 8]]
-        assert loader.stats().dropped == {"slide": 3}
+        assert loader.stats()["dropped"] == {"slide": 3}
 
 
 def test_one_row_with_very_many_pieces_comes_in_parts():

@@ -1,8 +1,10 @@
 """The window's rules as plain loops, and random cases to hold the real thing against them."""
 
 import itertools
+import time
 
 import numpy as np
+import tiledb
 from hypothesis import strategies as st
 
 from feeds import SlidingWindow
@@ -71,3 +73,38 @@ def shapes(draw, window):
 def cases(draw, ranks=(1, 2, 3, 4, 5), edges=EDGES):
     window = draw(windows(draw(st.sampled_from(ranks)), edges))
     return window, draw(shapes(window))
+
+
+def create_raster(uri, shape, tile, corner=None, room=0, **attributes):
+    """An empty dense array. `attributes` gives each one's dtype, or the arguments of its Attr."""
+    axes = zip(shape, tile, corner or [0] * len(shape), strict=True)
+    dimensions = [
+        tiledb.Dim(f"d{axis}", (at - room, at + n - 1 + room), min(extent, n), dtype="int64")
+        for axis, (n, extent, at) in enumerate(axes)
+    ]
+    attrs = [
+        tiledb.Attr(name, **(kind if isinstance(kind, dict) else {"dtype": kind}))
+        for name, kind in attributes.items()
+    ]
+    tiledb.Array.create(str(uri), tiledb.ArraySchema(tiledb.Domain(*dimensions), attrs))
+    return str(uri)
+
+
+def write_box(uri, corner, **arrays):
+    shape = next(iter(arrays.values())).shape
+    with tiledb.open(uri, "w") as array:
+        array[box(corner, shape[: len(corner)])] = arrays
+    time.sleep(0.002)  # so that the write is in the past of whoever opens the array next
+
+
+def write_raster(uri, tile, corner=None, room=0, **arrays):
+    shape = next(iter(arrays.values())).shape
+    dtypes = {name: values.dtype for name, values in arrays.items()}
+    uri = create_raster(uri, shape, tile, corner, room, **dtypes)
+    write_box(uri, corner or [0] * len(shape), **arrays)
+    return uri
+
+
+def read_raster(uri, config=None):
+    with tiledb.open(str(uri), ctx=tiledb.Ctx(config) if config else None) as array:
+        return array[:]["data"]

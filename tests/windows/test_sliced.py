@@ -98,7 +98,7 @@ def test_a_module_may_work_in_place():
 
 def test_mistakes_name_the_key(batch):
     keys = ["image", "mask"]
-    with pytest.raises(RecipeError, match="batch has no key 'imag'. Did you mean 'image'"):
+    with pytest.raises(RecipeError, match=r"batch has no key 'imag'\. Did you mean 'image'"):
         Sliced(Net(), WINDOW, slice="imag")(batch)
     with pytest.raises(RecipeError, match="output has no key 'scores'"):
         Sliced(Net(), WINDOW, slice=keys, unslice="scores")(batch)

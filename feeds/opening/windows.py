@@ -1,0 +1,36 @@
+"""A feed of the windows of one large TileDB array."""
+
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from os import PathLike
+from typing import Any
+
+from feeds.feed import Feed
+from feeds.recipe import Recipe
+from feeds.schema import column_names
+from feeds.sources.raster import CALL, RasterSource
+from feeds.sources.tiledb.address import Address
+from feeds.sources.tiledb.pinned import milliseconds
+from feeds.windows.sliding import SlidingWindow, require_window
+
+
+def read_tiledb_windows(
+    uri: str | PathLike[str],
+    window: SlidingWindow,
+    *,
+    columns: str | Iterable[str] | None = None,
+    timestamp: int | datetime | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Feed:
+    """A dense array of any size, local or on `gs://`. A row is one window of each attribute.
+
+    `window_origin` is its offset from the corner of what was written. Neighbouring windows are read
+    together and come together, so the order is not that of `window.slice`.
+    """
+    source = RasterSource(
+        Address.of(uri, config, CALL),
+        require_window(window, CALL),
+        None if columns is None else column_names(columns, CALL),
+        milliseconds(timestamp, CALL),
+    )
+    return Feed(Recipe(source))

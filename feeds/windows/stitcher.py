@@ -1,0 +1,149 @@
+"""Putting pieces back together as they come, in any order."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike
+from typing import Any, Protocol
+
+import numpy as np
+
+from feeds.columns.base import Array
+from feeds.errors import DataError, RecipeError
+from feeds.windows import arrays, sliding
+from feeds.windows.canvas import Blend, Canvas, Pattern
+from feeds.windows.sliding import SlidingWindow
+
+MAX_PIECES = 2**31
+NAMED_PIECES = 5
+
+
+class _Store(Protocol):
+    remedy: str  # for missing pieces
+
+    def add(self, pieces: list[Any], origins: Array, numbers: Array) -> None: ...
+
+    def seen(self) -> Array:
+        """bool (pieces,)."""
+
+    def result(self) -> Any: ...
+
+
+class Stitcher:
+    """Like `window.unslice`, for pieces that come in any order, and some perhaps twice.
+
+    Without `out`, the result grows in this process, on the device of the first piece. With `out`,
+    a TileDB URI, any number of processes may `add`, each to a copy or to a Stitcher of its own with
+    the same arguments. Their pieces wait in `<out>.pieces` until one process calls `result`.
+    `config` holds TileDB settings, and `overwrite` lets the result replace an array.
+    """
+
+    def __init__(
+        self,
+        window: SlidingWindow,
+        shape: Sequence[int],
+        *,
+        blend: Blend = "avg",
+        out: str | PathLike[str] | None = None,
+        config: Mapping[str, Any] | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        self._window = sliding.require_window(window, "Stitcher")
+        pattern = sliding.pattern_of(window, shape, blend, "Stitcher")
+        self._grid = pattern.grid
+        if self._grid.count > MAX_PIECES:
+            raise RecipeError(
+                f"Stitcher takes at most {MAX_PIECES:,} pieces, but {window} cuts "
+                f"{self._grid.shape} into {self._grid.count:,}. Use a larger stride."
+            )
+        self._store: _Store
+        if out is not None:
+            from feeds.windows.stored import StoredStitch
+
+            self._store = StoredStitch(window, pattern, out, config, overwrite)
+        elif config is not None or overwrite:
+            raise RecipeError("Stitcher: config= and overwrite= need out=, the array to write.")
+        else:
+            self._store = _InMemory(pattern)
+
+    def add(self, pieces: Iterable[Any], origins: Any) -> None:
+        """Takes a batch of pieces and their `window_origin`. With `out`, they are then stored."""
+        pieces = [_detached(piece) for piece in pieces]
+        places = self._places(origins, len(pieces))
+        numbers = self._grid.numbers_at(places)
+        if (numbers < 0).any():
+            origin = tuple(places[numbers < 0][0].tolist())
+            raise DataError(
+                f"Stitcher: {self._window} has no piece at {origin} in shape {self._grid.shape}. "
+                "Use the window and the shape that were cut."
+            )
+        numbers, firsts = np.unique(numbers, return_index=True)
+        if len(numbers):
+            self._store.add([pieces[first] for first in firsts], places[firsts], numbers)
+
+    def missing(self) -> Array:
+        """The origins of the pieces that have not come yet: int64 (pieces, axes)."""
+        return self._grid.origins(np.flatnonzero(~self._store.seen()))
+
+    def result(self) -> Any:
+        """The stitched array or tensor; with `out`, the URI of the finished array."""
+        if (absent := np.flatnonzero(~self._store.seen())).size:
+            named = [tuple(at) for at in self._grid.origins(absent[:NAMED_PIECES]).tolist()]
+            more = " and more, which missing() lists" if len(absent) > NAMED_PIECES else ""
+            raise DataError(
+                f"Stitcher lacks {len(absent):,} of its {self._grid.count:,} pieces, at "
+                f"{', '.join(map(str, named))}{more}. {self._store.remedy}"
+            )
+        return self._store.result()
+
+    def __repr__(self) -> str:
+        return f"Stitcher({self._window}, {self._grid.shape})"
+
+    def _places(self, origins: Any, count: int) -> Array:
+        expected = (count, len(self._grid.axes))
+        places = arrays.to_numpy(arrays.as_numbers(origins, "Stitcher: origins"))
+        if not count and not places.size:
+            return np.zeros(expected, np.int64)
+        if places.shape != expected or places.dtype.kind not in "iu":
+            raise DataError(
+                f"Stitcher: the origins of {count} pieces are integers of shape {expected}, not "
+                f"{places.dtype} of shape {places.shape}. Pass a batch and its window_origin."
+            )
+        return places.astype(np.int64)
+
+
+class _InMemory:
+    remedy = "Add them. To add from several processes, give out=: copies in memory share nothing."
+
+    def __init__(self, pattern: Pattern) -> None:
+        self._canvas = Canvas(pattern)
+        self._seen = np.zeros(pattern.grid.count, bool)
+        self._result: Any = None
+        self._lock = threading.Lock()
+
+    def add(self, pieces: list[Any], origins: Array, numbers: Array) -> None:
+        with self._lock:
+            for piece, origin, number in zip(pieces, origins.tolist(), numbers, strict=True):
+                if not self._seen[number]:
+                    self._canvas.add(piece, origin)
+                    self._seen[number] = True
+
+    def seen(self) -> Array:
+        return self._seen
+
+    def result(self) -> Any:
+        with self._lock:
+            if self._result is None:
+                self._result = self._canvas.finish()
+            return self._result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+
+def _detached(piece: Any) -> Any:
+    """Without its graph, or the Stitcher would keep every forward pass alive."""
+    numbers = arrays.as_numbers(piece, "Stitcher: a piece")
+    return numbers.detach() if arrays.is_tensor(numbers) else numbers
