@@ -9,10 +9,9 @@ from typing import Any, Self
 import numpy as np
 
 from feeds.columns.base import Array, Column, Dense, Device, Index
-from feeds.columns.derived import widened
+from feeds.columns.derived import AsType, Derived, widened
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged, offsets_of
-from feeds.errors import RecipeError
 from feeds.schema import Field
 
 
@@ -76,10 +75,9 @@ class Padded(Column):
         return Padded(self.rows.take(index), self.fill, self.frame)
 
     def joins(self, other: Column) -> bool:
-        is_alike = isinstance(other, Padded) and (
+        return isinstance(other, Padded) and (
             (other.frame, other.fill.tobytes()) == (self.frame, self.fill.tobytes())
         )
-        return joinable(self, is_alike)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> "Padded":
@@ -89,6 +87,8 @@ class Padded(Column):
         return replace(self, rows=self.rows.compact())
 
     def expand(self) -> Column:
+        if (late := self._cast_last()) is not None:
+            return late.expand()
         rows = self.rows if isinstance(self.rows.items, Dense) else self.rows.expand()
         if not isinstance(cells := rows.items, Nullable):
             return Dense(self._spread(rows, cells.array(), self.fill))
@@ -99,6 +99,8 @@ class Padded(Column):
         return self.expand().array()
 
     def on_device(self, device: Device) -> Any:
+        if (late := self._cast_last()) is not None:
+            return late.on_device(device)
         cells, lengths = self.rows.flat().array(), self.rows.lengths()
         padding = np.full((1, *cells.shape[1:]), self.fill)
         source = device.upload_bits(np.concatenate([cells, padding]))
@@ -124,6 +126,18 @@ class Padded(Column):
 
     def check(self, name: str) -> None:
         self.rows.check(name)
+
+    def _cast_last(self) -> Column | None:
+        """If the items wait for a cast, the same rows with the padding done first, while narrow."""
+        items = self.rows.items
+        if not isinstance(items, Derived) or not isinstance(items.formula, AsType):
+            return None
+        with np.errstate(all="ignore"):
+            fill = self.fill.astype(items.inputs[0].field.dtype)
+        if fill.astype(self.fill.dtype).tobytes() != self.fill.tobytes():
+            return None
+        narrow = Padded(replace(self.rows, items=items.inputs[0]), fill, self.frame)
+        return widened(narrow, items.formula.dtype)
 
     def _spread(self, rows: Ragged, cells: Array, fill: np.generic) -> Array:
         """`rows`, with `cells` as their items, written over a block of padding."""
@@ -163,7 +177,7 @@ class Mask(Column):
         return Mask(self.sizes[index], self.frame)
 
     def joins(self, other: Column) -> bool:
-        return joinable(self, isinstance(other, Mask) and other.frame == self.frame)
+        return isinstance(other, Mask) and other.frame == self.frame
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> "Mask":
@@ -194,15 +208,6 @@ class Mask(Column):
 
     def lengths(self) -> Array:
         return self.frame.widths(self.sizes)
-
-
-def joinable(column: Column, is_alike: bool) -> bool:
-    """Columns that differ are joined by expanding them, which a width left to the batch forbids."""
-    if column.shaped_by_batch and not is_alike:
-        raise RecipeError(
-            "The feeds of a mix pad a column to its batch in different ways. Call pad after mix."
-        )
-    return is_alike
 
 
 def lists_cut_to(lists: Ragged, kept: Array, *, at_start: bool) -> Ragged:

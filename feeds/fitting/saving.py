@@ -4,12 +4,11 @@ import contextlib
 import hashlib
 import json
 import os
-import uuid
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from feeds.errors import RecipeError, StateError
+from feeds.storage.places import Stores, full_path
 
 VERSION = 1
 MAX_BYTES = 1 << 30
@@ -26,13 +25,16 @@ def save(kind: str, content: dict[str, Any], path: Location, options: StorageOpt
     """Replaces the file whole, or not at all."""
     saved = {"format": f"feeds.{kind}", "version": VERSION, **content}
     data = json.dumps(saved, ensure_ascii=False, allow_nan=False, indent=1).encode() + b"\n"
-    write_whole(path, data, options)
+    place = full_path(path, f"{kind.title()}.save")
+    Stores(options)[place].write(place, data)
 
 
 @contextlib.contextmanager
 def loading(kind: str, path: Location, options: StorageOptions) -> Iterator[dict[str, Any]]:
     """The file's content. Whatever the block cannot make sense of is reported as damage."""
-    data, name = read_whole(path, options), repr(os.fspath(path))
+    name = full_path(path, f"{kind.title()}.load")
+    if (data := Stores(options)[name].read(name, MAX_BYTES)) is None:
+        raise StateError(f"There is no file {name}. Give the path that {kind.title()}.save had.")
     try:
         saved = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -50,15 +52,3 @@ def loading(kind: str, path: Location, options: StorageOptions) -> Iterator[dict
         yield saved
     except (RecipeError, AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise StateError(f"{name} is damaged ({error!r}). Fit and save the {kind} again.") from None
-
-
-def write_whole(path: Location, data: bytes, options: StorageOptions) -> None:
-    target = Path(path).expanduser()
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_bytes(data)
-    draft.replace(target)
-
-
-def read_whole(path: Location, options: StorageOptions) -> bytes:
-    return Path(path).expanduser().read_bytes()
