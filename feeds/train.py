@@ -48,14 +48,15 @@ def load(
     It needs no cluster, and leaves the random state alone.
     """
     folder.check_things(things, "load_state_dict")
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) and not isinstance(source, ray.train.Checkpoint):
         path = os.fspath(source)
         source = ray.train.Checkpoint(
             path if "://" in path else str(Path(path).expanduser().resolve())
         )
     if not isinstance(source, ray.train.Checkpoint):
         raise RecipeError(f"load() takes a ray.train.Checkpoint or its folder, not {source!r}.")
-    if source.filesystem.get_file_info(source.path).type != FileType.Directory:
+    filesystem: Any = source.filesystem
+    if filesystem.get_file_info(source.path).type != FileType.Directory:
         raise StateError(f"There is no checkpoint folder {source.path}.")
     return _load(source, things, None)
 

@@ -22,7 +22,15 @@ import ray
 import ray.train
 import torch
 from ray import cloudpickle
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch import TorchConfig
+from ray.train.v2.api.config import (
+    CheckpointConfig,
+    FailureConfig,
+    LoggingConfig,
+    RunConfig,
+    ScalingConfig,
+)
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 
 import feeds
 import progress
@@ -95,11 +103,11 @@ def connect() -> None:
         ray.init(
             address="local",
             include_dashboard=False,
-            logging_level="warning",
+            logging_level=logging.WARNING,
             runtime_env={"worker_process_setup_hook": _do_without_dashboard},
         )
     else:
-        ray.init(logging_level="warning")
+        ray.init(logging_level=logging.WARNING)
 
 
 def storage(args: argparse.Namespace) -> str:
@@ -170,7 +178,7 @@ def fit(
             run_config=_run_config(args, shown),
         )
         try:
-            result = trainer.fit()
+            result: Any = trainer.fit()
         except ray.train.ControllerError as error:
             if isinstance(error.controller_failure, feeds.FeedError):
                 raise error.controller_failure from None
@@ -195,7 +203,7 @@ def worker_resources(workers: int, cpus: float) -> dict[str, float]:
     return {"CPU": share} if share else {"CPU": 0, "memory": 2**20}  # Ray needs some request
 
 
-def _scaling(args: argparse.Namespace) -> ray.train.ScalingConfig:
+def _scaling(args: argparse.Namespace) -> ScalingConfig:
     least, most = args.workers
     resources = ray.cluster_resources()
     gpus = resources.get("GPU", 0)
@@ -207,7 +215,7 @@ def _scaling(args: argparse.Namespace) -> ray.train.ScalingConfig:
         print(f"{shortage} It waits for the autoscaler to add them.", flush=True)
     has_data_nodes = any(ROLE_LABEL in labels for labels in _labels())
     cpus = math.inf if has_data_nodes else resources.get("CPU", 0)
-    return ray.train.ScalingConfig(
+    return ScalingConfig(
         num_workers=least if least == most else (least, most),
         use_gpu=use_gpu,
         resources_per_worker=worker_resources(most, cpus) | ({"GPU": 1} if use_gpu else {}),
@@ -215,7 +223,7 @@ def _scaling(args: argparse.Namespace) -> ray.train.ScalingConfig:
     )
 
 
-def _run_config(args: argparse.Namespace, shown: progress.Progress) -> ray.train.RunConfig:
+def _run_config(args: argparse.Namespace, shown: progress.Progress) -> RunConfig:
     place, name = storage(args), run_name(args)
     print(f"Checkpoints go to {place}/{name}", flush=True)
     filesystem = None
@@ -223,13 +231,13 @@ def _run_config(args: argparse.Namespace, shown: progress.Progress) -> ray.train
         # gcsfs, so that checkpoints use the credentials and the endpoint that the data does.
         gcs, place = fsspec.core.url_to_fs(place, use_listings_cache=False)
         filesystem = pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(gcs))
-    return ray.train.RunConfig(
+    return RunConfig(
         name=name,
         storage_path=place,
         storage_filesystem=filesystem,
-        checkpoint_config=ray.train.CheckpointConfig(num_to_keep=2),
-        failure_config=ray.train.FailureConfig(max_failures=args.max_failures),
-        logging_config=ray.train.LoggingConfig(log_level="WARNING"),
+        checkpoint_config=CheckpointConfig(num_to_keep=2),
+        failure_config=FailureConfig(max_failures=args.max_failures),
+        logging_config=LoggingConfig(log_level="WARNING"),
         callbacks=[_Failures(shown)],
     )
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import ray.train
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -142,6 +143,11 @@ def test_a_grad_scaler_keeps_its_scale(tmp_path):
     save(tmp_path, scaler=torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=7))
     feeds.train.load(tmp_path, scaler=(scaler := torch.amp.GradScaler("cpu")))
     assert (scaler.get_scale(), scaler.get_growth_interval()) == (8.0, 7)
+
+
+@pytest.mark.parametrize("given", [str, Path, Path.as_uri, ray.train.Checkpoint.from_directory])
+def test_load_takes_a_checkpoint_a_folder_or_a_uri(given):
+    assert feeds.train.load(given(SAMPLE)) == {"loss": 0.25}
 
 
 def test_layer_versions_are_kept(tmp_path):

@@ -49,14 +49,18 @@ def run_job(job, *args, storage=None, check=True, env=None, timeout=220):
     shared = {
         "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # a checkpoint waits for the next check
+        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",  # for a busy machine
     }
-    ended = subprocess.run(
-        [sys.executable, *map(str, [script, *flags, *args])],
-        env=os.environ | shared | (env or {}),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=timeout,
-    )
+    try:
+        ended = subprocess.run(
+            [sys.executable, *map(str, [script, *flags, *args])],
+            env=os.environ | shared | (env or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=timeout,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise AssertionError(f"No end in {timeout} s:\n{(error.output or b'').decode()}") from None
     assert not (check and ended.returncode), ended.stdout
     return Finished(ended.returncode, ended.stdout, storage and Path(storage))
