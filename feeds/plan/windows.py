@@ -39,7 +39,8 @@ class Rule:
 
     def starts(self, numbers: Array, lengths: Array | int) -> Array:
         if self.edge == "nopad" and self.size != WHOLE:
-            return np.minimum(numbers * self.stride, lengths - self.size)
+            inside: Array = np.minimum(numbers * self.stride, lengths - self.size)
+            return inside
         return numbers * self.stride
 
     def sizes(self, starts: Array, lengths: Array | int) -> Array:
@@ -47,7 +48,8 @@ class Rule:
         if self.size == WHOLE:
             return lengths - starts
         if self.edge == "partial":
-            return np.minimum(self.size, lengths - starts)
+            inside: Array = np.minimum(self.size, lengths - starts)
+            return inside
         return np.full_like(starts, self.size)
 
     def piece_size(self, length: int | None) -> int | None:

@@ -66,6 +66,9 @@ def as_dtype(x: Any, dtype: str) -> Any:
 
 def zeros(shape: tuple[int, ...], dtype: str, other: Any) -> Any:
     xp = library(other)
+    if is_tensor(other) and xp.is_inference_mode_enabled():
+        with xp.inference_mode(False):  # or nothing could be added to it once that mode has ended
+            return zeros(shape, dtype, other)
     return xp.zeros(shape, dtype=getattr(xp, dtype), device=other.device)
 
 

@@ -13,7 +13,7 @@ from feeds.columns.ragged import Ragged, offsets_of, ranges
 from feeds.errors import DataError
 from feeds.plan.windows import mirrored
 from feeds.schema import Field
-from feeds.stages.cast import exact_value
+from feeds.windows.arrays import fill_value
 from feeds.windows.sliding import SlidingWindow, kept_axes, rules_of
 
 Shape = tuple[int | None, ...]
@@ -42,7 +42,7 @@ class Wholes:
                     f"{expected[odd[0]]} and {lengths[odd[0]]} long. Even it out in a map first."
                 )
             lists, depth, column = lists * shapes[:, depth], depth + 1, column.flat()
-        shapes[:, depth:] = column.field.shape
+        shapes[:, depth:] = np.array(column.field.shape, np.int64)
         return cls(as_cells(column), shapes)
 
     def filled_to(self, ends: Array, window: SlidingWindow) -> "Wholes":
@@ -91,7 +91,7 @@ class Wholes:
             new = np.empty(len(is_old), old.dtype)
             new[is_old] = old
             is_constant = sources is None
-            new[~is_old] = exact_value(value, old.dtype.name, "it") if is_constant else old[sources]
+            new[~is_old] = fill_value(value, old.dtype.name, "it") if is_constant else old[sources]
             return new
 
         shapes = self.shapes.copy()
@@ -105,7 +105,7 @@ class Wholes:
 def piece_field(window: SlidingWindow, field: Field, subject: str) -> Field:
     """The type of a piece. The field's axes beyond the window's stay as they are."""
     if window.edge == "constant":
-        exact_value(window.value, field.dtype, subject)
+        fill_value(window.value, field.dtype, subject)
     rules = rules_of(window)
     shape = [rules[axis].piece_size(field.shape[axis]) for axis in kept_axes(window)]
     shape += field.shape[len(rules) :]

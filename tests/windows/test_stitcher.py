@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import re
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -122,6 +123,27 @@ def test_tensors_are_taken_without_their_graph(out, dtype):
     result = values(stitcher.result())
     assert result.tolist() == X.tolist()
     assert out or (result.dtype, result.requires_grad) == (dtype, False)
+
+
+def test_the_result_may_be_asked_for_after_inference_mode():
+    stitcher = Stitcher(WINDOW, X.shape, blend="gaussian")
+    with torch.inference_mode():
+        stitcher.add(torch.tensor(PIECES), ORIGINS)
+    torch.testing.assert_close(stitcher.result(), torch.tensor(X))
+
+
+def test_a_second_creation_with_a_clock_that_is_ahead_does_no_harm(tmp_path):
+    """On object storage, writers that start together may each store a schema."""
+    for name, some in {"out": slice(0, 5), "other": slice(3, 9)}.items():
+        Stitcher(WINDOW, X.shape, out=tmp_path / name).add(PIECES[some], ORIGINS[some])
+    other, out = tmp_path / "other.pieces", tmp_path / "out.pieces"
+    for path in other.glob("*/__[0-9]*"):
+        is_schema = path.parent.name == "__schema"  # whose name the fragment holds
+        name = path.name if is_schema else re.sub(r"^__\d+_\d+", f"__{2**50}_{2**50}", path.name)
+        path.rename(out / path.parent.name / name)
+    stitcher = Stitcher(WINDOW, X.shape, out=tmp_path / "out")
+    stitcher.add(PIECES[9:], ORIGINS[9:])
+    assert np.array_equal(read_raster(stitcher.result()), X)
 
 
 def all_at_once(stitcher):
