@@ -33,6 +33,7 @@ def ray_cluster():
     """The one local Ray that tests share."""
     import ray
 
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or workers starve on a small machine)
     ray.init(
         address="local",
         num_cpus=4,

@@ -116,6 +116,8 @@ def _shortage(offer: Capacity, needs: Needs) -> str:
         nodes = f"node labelled {ROLE_LABEL}=data" if offer.has_data_nodes else "node"
         return f"No {nodes} can run a task with {asked}. An autoscaler may still be adding one."
     total, free = (r.get("CPU", 0) for r in (ray.cluster_resources(), ray.available_resources()))
+    if free >= needs.cpus:
+        return "CPUs are free, so Ray's workers are slow to start. See the raylet's log."
     return (
         f"A read task needs {asked}, and {free:g} of the cluster's {total:g} CPUs are free. Train "
         "workers hold theirs: use fewer workers, give them fewer CPUs with resources_per_worker, "

@@ -58,7 +58,7 @@ def cast_column(column: Column, dtype: str, subject: str) -> Column:
     field = column.field
     if field.dtype == dtype:
         return column
-    is_array = column.shaped_by_batch or not (field.is_ragged or field.sparse)
+    is_array = not (field.is_ragged or field.sparse)
     if is_array and np.can_cast(field.dtype, dtype) and not _has_nulls(column):
         return widened(column, dtype)
     return column.map_cells(lambda cells: _cast_cells(cells, dtype, subject))
