@@ -4,7 +4,6 @@ The result is the same whether or not the process has registered a library's ext
 """
 
 import json
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -121,7 +120,7 @@ def _tensor_array(stored: pa.Array, kind: pa.DataType) -> pa.Array:
         rank += 1
     shapes = np.zeros((len(stored), rank), np.int64)
     shapes[list_lengths(parts["shape"]) > 0] = parts["shape"].flatten().to_numpy().reshape(-1, rank)
-    if (math.prod(shapes.T) != list_lengths(parts["data"])).any() or (shapes < 0).any():
+    if (shapes.prod(axis=1) != list_lengths(parts["data"])).any() or (shapes < 0).any():
         raise pa.ArrowInvalid("a tensor's shape does not fit its values")
     nested = parts["data"].flatten()
     for axis in reversed(range(rank)):

@@ -100,7 +100,7 @@ class DiskCache:
 
     def _evict(self, target: int) -> int:
         """Deletes the entries that were used longest ago, and returns the bytes that remain."""
-        entries = {}
+        entries: dict[Path, os.stat_result] = {}
         for _ in range(2):  # a draft that is renamed during one listing shows in the other
             for path in self._root.glob("??/*"):
                 with suppress(FileNotFoundError):

@@ -146,7 +146,7 @@ class GcsStore(Store):
                     (a, b): body[a - first : b - first] for a, b in missing if first <= a < last
                 }
         if cache and missing:
-            await asyncio.to_thread(lambda: [cache.put(keys[r], found[r]) for r in missing])
+            await asyncio.to_thread(_keep, cache, {keys[r]: found[r] for r in missing})
         return [found[r] for r in ranges]
 
     async def _download(self, file: File, start: int, stop: int, client: Client) -> bytes:
@@ -176,6 +176,11 @@ class GcsStore(Store):
 def _cached(cache: DiskCache, keys: dict[Range, str]) -> dict[Range, Any]:
     entries = {(start, stop): cache.get(key, stop - start) for (start, stop), key in keys.items()}
     return {where: data for where, data in entries.items() if data is not None}
+
+
+def _keep(cache: DiskCache, entries: dict[str, Any]) -> None:
+    for key, data in entries.items():
+        cache.put(key, data)
 
 
 def _bucket_and_name(path: str) -> tuple[str, str]:

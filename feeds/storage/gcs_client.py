@@ -86,7 +86,7 @@ class Client:
         if isinstance(token, str) and token.endswith(".json") and not os.path.exists(token):
             raise StorageError(f"The key file in storage_options is not on this node. {LOGIN}")
         try:
-            self._fs = GCSFileSystem(**options | {"skip_instance_cache": True})
+            self._fs = GCSFileSystem(**{**options, "skip_instance_cache": True})
         except Exception as error:  # its text may quote the credentials
             raise StorageError(
                 f"Cannot load credentials for GCS ({type(error).__name__}). {LOGIN}"

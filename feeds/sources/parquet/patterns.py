@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 _MAGIC = re.compile(r"[*?\[]")
-_DIGITS = re.compile(r"([0-9]+)")
+_DIGITS = re.compile(r"((?<==)-[0-9]+|[0-9]+)")  # a minus is a sign only in key=-1
 _PARQUET = (".parquet", ".parq", ".pq", ".pqt")
 _NOT_DATA = (
     *(".crc", ".md5", ".sha256", ".md", ".txt", ".rst", ".json", ".yaml", ".yml", ".html", ".log"),
