@@ -18,6 +18,8 @@ from feeds.columns.base import Array
 from feeds.errors import DataError
 from feeds.sources.tiledb.pinned import Box
 
+SCAN_CELLS = 1 << 21  # coordinates in memory at once, where a pass has to count them
+
 _TEXT = {"STRING_UTF8": "string", "STRING_ASCII": "string"}
 _BYTES = ("CHAR", "BLOB", "GEOM_WKB", "GEOM_WKT")
 

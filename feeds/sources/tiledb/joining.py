@@ -20,14 +20,13 @@ def shared_chunks(members: Sequence[Member]) -> list[Chunk]:
     }
     # Tables with gaps or duplicates are cut by their counts, so that gaps make no tiny chunks.
     by_count = len(counted) == len(members) and any(t.runs is None or t.runs[1:] for t in tables)
-    for member in members[1:]:
-        first = members[0]
-        if by_count:
-            is_same = counted[member] == counted[first]
-        else:
-            is_same = member.runs is not None and member.runs == first.runs
-        if not is_same:
-            raise _different_rows(first, member)
+    first = members[0]
+    if by_count:
+        others: list[Member] = [t for t in tables if t.keys_digest != tables[0].keys_digest]
+    else:
+        others = [one for one in members[1:] if one.runs is None or one.runs != first.runs]
+    if others:
+        raise _different_rows(first, others[0])
     chunks = counted[widest] if by_count else widest.chunks(row_bytes)
     for member in members:
         chunks = member.refined(chunks)
@@ -35,7 +34,7 @@ def shared_chunks(members: Sequence[Member]) -> list[Chunk]:
 
 
 def _different_rows(one: Member, other: Member) -> DataError:
-    remedy = "Write the same rows to both, each once."
+    remedy = "Write the same coordinates to both."
     if isinstance(one, SparseMatrix) or isinstance(other, SparseMatrix):
         remedy = "If the sparse array starts or ends with empty rows, give its shape=."
     return DataError(

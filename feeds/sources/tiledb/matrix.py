@@ -13,10 +13,10 @@ from feeds.columns.sparse import Sparse, place_dtype
 from feeds.errors import DataError, RecipeError
 from feeds.schema import Field
 from feeds.sources.tiledb.attributes import Feature
-from feeds.sources.tiledb.cells import Cells, Stored, box_shape, read_sparse
+from feeds.sources.tiledb.cells import SCAN_CELLS, Cells, Stored, box_shape, read_sparse
 from feeds.sources.tiledb.cutting import CHUNK_BYTES, Chunk, Grid, Load, split_heavy
 from feeds.sources.tiledb.member import ChunkReader, Member, chosen, counted_keys, grid_of
-from feeds.sources.tiledb.pinned import Box, Snapshot, plain_coordinate
+from feeds.sources.tiledb.pinned import Box, Snapshot, bounds, plain_coordinate
 from feeds.sources.tiledb.written import Run
 from feeds.tally import Tally
 
@@ -34,11 +34,11 @@ class SparseMatrix(Member):
         self, snapshot: Snapshot, array: Any, features: Mapping[str, Feature], shape: Shape | None
     ) -> None:
         super().__init__(snapshot, array)
-        self._features, self._written = features, snapshot.box
+        self._features = features
         self._dimensions = tuple(Stored.of(dimension) for dimension in array.schema.domain)
-        self._box = _extent(array, snapshot.box, shape)
+        self._written, cells = _written(snapshot, array, self._dimensions)
+        self._box = _extent(array, self._written, shape)
         rows, *row = box_shape(self._box)
-        cells = sum(fragment.cells for fragment in snapshot.fragments)
         if rows > cells + MAX_EMPTY_ROWS or math.prod(row) > MAX_ROW_CELLS:
             raise DataError(
                 f"{self.uri} has {cells:,} cells in a shape of {(rows, *row)}; the limits are "
@@ -72,7 +72,8 @@ class SparseMatrix(Member):
     def nbytes(self, chunks: Sequence[Chunk], columns: Sequence[str]) -> Array:
         rows = np.array([chunk.rows for chunk in chunks], np.int64)
         cell_bytes = sum(self._cell_bytes[name] for name in columns)
-        return self._load.of(chunks) * cell_bytes // self._weight + 16 * len(columns) * rows
+        cells: Array = self._load.of(chunks) * cell_bytes // self._weight
+        return cells + 16 * len(columns) * rows
 
     def reader(self, columns: Sequence[str]) -> ChunkReader:
         features = chosen(self._features, columns)
@@ -138,6 +139,25 @@ class _Reader:
             if rows[0] <= rows[1]:
                 return read_sparse(array, (rows,), wanted)
         return {stored.name: Cells(np.zeros(0, stored.item), None, None) for stored in wanted}
+
+
+def _written(
+    snapshot: Snapshot, array: Any, dimensions: Sequence[Stored]
+) -> tuple[Box | None, int]:
+    """The bounds of the cells, and about how many there are."""
+    if all(fragment.end <= snapshot.pinned.timestamp for fragment in snapshot.fragments):
+        return snapshot.box, sum(fragment.cells for fragment in snapshot.fragments)
+    # Later writes were consolidated in, and the footers count their cells too.
+    boxes, count = [], 0
+    for index, (first, last) in enumerate(
+        snapshot.ranges(SCAN_CELLS // array.schema.capacity or 1)
+    ):
+        cells = read_sparse(array, ((first + bool(index), last),), dimensions)
+        axes = [cells[dimension.name].values for dimension in dimensions]
+        if len(axes[0]):
+            boxes.append(tuple((int(axis.min()), int(axis.max())) for axis in axes))
+            count += len(axes[0])
+    return bounds(boxes), count
 
 
 def _distances(coordinates: Array, first: int) -> Array:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache
+from itertools import pairwise
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -35,6 +37,7 @@ class Fragment(NamedTuple):
     box: Box
     cells: int
     tiles: tuple[Box, ...] = ()  # the bounding rectangles of a sparse fragment, if asked for
+    schema: str = ""  # the name of the one that it was written with
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,14 @@ class Pinned:
         _opened.cache_clear()
         with self.address.errors():
             return action(_opened(self, os.getpid()))
+
+    def read_once(self, action: Callable[[Any], T]) -> T:
+        """The same for planning: it closes the array, as an open one blocks `delete_fragments`."""
+        with self.address.errors(), self._open() as array:
+            return action(array)
+
+    def _open(self) -> Any:
+        return tiledb.open(self.uri, timestamp=self.timestamp, ctx=self.address.context())
 
     def _verify(self, is_sparse: bool) -> None:
         """TileDB itself would give fill values for what is gone, and show a backdated write."""
@@ -104,6 +115,7 @@ class Snapshot:
     fragments: list[Fragment]
     timestamp: int  # of the last change of any kind, metadata included
     has_deletes: bool  # so the fragments' counts of cells may be too high
+    has_evolved: bool
 
     @classmethod
     def take(cls, address: Address, timestamp: int | None, *, tiles: bool = False) -> "Snapshot":
@@ -115,18 +127,19 @@ class Snapshot:
         deletes = [name for name in commits if name.endswith((".del", ".upd", ".con"))]
         times = [(f.start, f.end) for f in fragments]
         birth = _birth(address)
-        times += _stamps([*deletes, *(n for n in address.names_in("__schema") if n != birth)])
+        evolutions = stamps(name for name in address.names_in("__schema") if name != birth)
+        times += [*stamps(deletes), *evolutions]
         changed = _last(times, limit)
         if not fragments and timestamp is not None and (later := _fragments(address, now())):
             raise DataError(
                 f"{address.uri} holds nothing at timestamp={timestamp}: its first write is dated "
                 f"{min(f.start for f in later)}. Timestamps are milliseconds since 1970."
             )
-        last = max(changed, _last(_stamps(address.names_in("__meta")), limit)) or limit
+        last = max(changed, _last(stamps(address.names_in("__meta")), limit)) or limit
         ends = [end for fragment in fragments for end in fragment.box[0]]
         rows = (min(ends), max(ends)) if ends else None
         pinned = Pinned(address, changed or last, birth, Pinned._marks(fragments), rows)
-        return cls(pinned, fragments, last, bool(deletes))
+        return cls(pinned, fragments, last, bool(deletes), bool(evolutions))
 
     @property
     def identity(self) -> str:
@@ -136,8 +149,20 @@ class Snapshot:
     @property
     def box(self) -> Box | None:
         """The bounds of all that was written."""
-        axes = zip(*(fragment.box for fragment in self.fragments), strict=True)
-        return tuple((min(a for a, _ in axis), max(b for _, b in axis)) for axis in axes) or None
+        return bounds(fragment.box for fragment in self.fragments)
+
+    def ranges(self, tiles: int) -> list[tuple[Any, Any]]:
+        """A sparse array's first dimension, so many tiles at a time. Neighbours share an end."""
+        if self.box is None:
+            return []
+        first, last = self.box[0]
+        ends = sorted(tile[0][1] for fragment in self.fragments for tile in fragment.tiles)
+        return list(pairwise([first, *sorted({*ends[tiles - 1 :: tiles], last})]))
+
+
+def bounds(boxes: Iterable[Box]) -> Box | None:
+    axes = zip(*boxes, strict=True)
+    return tuple((min(a for a, _ in axis), max(b for _, b in axis)) for axis in axes) or None
 
 
 def milliseconds(timestamp: object, call: str) -> int | None:
@@ -166,7 +191,7 @@ def plain_coordinate(value: Any) -> Any:
 
 @lru_cache(maxsize=32)
 def _opened(pinned: Pinned, process: int) -> Any:
-    array = tiledb.open(pinned.uri, timestamp=pinned.timestamp, ctx=pinned.address.context())
+    array = pinned._open()
     pinned._verify(array.schema.sparse)
     return array
 
@@ -177,21 +202,19 @@ def _fragments(address: Address, timestamp: int, tiles: bool = False) -> list[Fr
         context = address.context()
         schema = tiledb.ArraySchema.load(address.uri, ctx=context)
         tiles = tiles and schema.sparse
-        # Not array_fragments, which loads the schema without the context's credentials.
-        info = tiledb.main.PyFragmentInfo(address.uri, schema, tiles, context)
+        info = tiledb.main.PyFragmentInfo(address.uri, _with_integer_times(schema), tiles, context)
         uris, times, cells = info.get_uri(), info.get_timestamp_range(), info.get_cell_num()
         boxes = info.get_nonempty_domain()
         rectangles = info.get_mbrs() if tiles else [()] * len(uris)
-        is_time = [dimension.dtype.kind in "mM" for dimension in schema.domain]
         found: list[Fragment] = []
-        for uri, (start, end), box, count, inner in zip(
-            uris, times, boxes, cells, rectangles, strict=True
+        for uri, (start, end), box, count, inner, made_with in zip(
+            uris, times, boxes, cells, rectangles, info.get_array_schema_name(), strict=True
         ):
             if start <= timestamp < end and not _keeps_history(address, uri, schema.sparse):
                 found += _merged_into(address, info.get_to_vacuum(), start, timestamp)
             elif start <= timestamp:
-                bounds = tuple(_box(one, is_time) for one in inner)
-                found.append(Fragment(_name(uri), start, end, _box(box, is_time), count, bounds))
+                own = tuple(map(_box, inner))
+                found.append(Fragment(_name(uri), start, end, _box(box), count, own, made_with))
     return sorted(found, key=lambda fragment: (fragment.start, fragment.name))
 
 
@@ -205,11 +228,11 @@ def _merged_into(address: Address, uris: list[str], start: int, timestamp: int) 
     names = {_name(uri) for uri in uris} & set(address.names_in("__fragments"))
     found = []
     for name in names:
-        ((first, last),) = _stamps([name])
+        ((first, last),) = stamps([name])
         if start <= first and last <= timestamp:
             with tiledb.open(address.uri, timestamp=(first, last), ctx=address.context()) as array:
                 if box := array.nonempty_domain():
-                    found.append(Fragment(name, first, last, _box(box, [False] * len(box)), 0))
+                    found.append(Fragment(name, first, last, _box(box), 0))
     if not any(fragment.start == start for fragment in found):
         raise _vacuumed(address, timestamp)
     return found
@@ -223,25 +246,30 @@ def _vacuumed(address: Address, timestamp: int) -> DataError:
     )
 
 
-def _box(bounds: Any, is_time: list[bool]) -> Box:
-    def plain(value: Any, signed: bool) -> Any:
-        value = plain_coordinate(value)
-        return value - 2**64 if signed and value >= 2**63 else value  # times come as uint64
+def _box(pairs: Any) -> Box:
+    return tuple((plain_coordinate(first), plain_coordinate(last)) for first, last in pairs)
 
-    pairs = zip(bounds, is_time, strict=True)
-    return tuple((plain(first, signed), plain(last, signed)) for (first, last), signed in pairs)
+
+def _with_integer_times(schema: Any) -> Any:
+    """What PyFragmentInfo asks of a schema. Given the real one, it fails on times before 1970."""
+    dimensions = [
+        SimpleNamespace(isvar=d.isvar, dtype=np.dtype("int64") if d.dtype.kind in "mM" else d.dtype)
+        for d in schema.domain
+    ]
+    return SimpleNamespace(domain=SimpleNamespace(ndim=schema.ndim, dim=dimensions.__getitem__))
 
 
 def _birth(address: Address) -> str:
     names = [name for name in address.names_in("__schema") if _STAMPED.match(name)]
-    return min(names, key=lambda name: (_stamps([name]), name), default="")
+    return min(names, key=lambda name: (stamps([name]), name), default="")
 
 
 def _name(uri: str) -> str:
     return uri.rstrip("/").rpartition("/")[2]
 
 
-def _stamps(names: Iterable[str]) -> list[tuple[int, int]]:
+def stamps(names: Iterable[str]) -> list[tuple[int, int]]:
+    """The ranges of time in the names of TileDB's files."""
     return [(int(m[1]), int(m[2])) for m in map(_STAMPED.match, names) if m]
 
 

@@ -1,5 +1,6 @@
 """One TileDB array, or several joined on their first dimension."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,6 @@ import tiledb
 
 from feeds.columns.base import Column
 from feeds.columns.rows import Rows
-from feeds.columns.text import Text
 from feeds.errors import DataError, FeedWarning, RecipeError
 from feeds.schema import Schema, require_columns
 from feeds.sources.base import Manifest, Reader, Source, Span
@@ -20,6 +20,7 @@ from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.attributes import attributes_of
 from feeds.sources.tiledb.cutting import Chunk
 from feeds.sources.tiledb.dense import PARTLY_WRITTEN, DenseArray
+from feeds.sources.tiledb.evolution import without_unwritten
 from feeds.sources.tiledb.joining import shared_chunks
 from feeds.sources.tiledb.matrix import Shape, SparseMatrix
 from feeds.sources.tiledb.member import ChunkReader, Member
@@ -55,7 +56,7 @@ class TileDBSource(Source):
             opening = partial(
                 _member, snapshot, metadata, shapes.get(name, shapes.get(None)), is_shared
             )
-            self._members[name] = snapshot.pinned.read(opening)
+            self._members[name] = snapshot.pinned.read_once(opening)
             self._metadata |= {k: v for k, v in metadata.items() if k not in self._metadata}
         members = list(self._members.values())
         self._key = members[0].key.own.name
@@ -67,16 +68,17 @@ class TileDBSource(Source):
         self.manifest = self._manifest(max(one.timestamp for one in snapshots.values()))
         if partly := self.manifest.dropped.get(PARTLY_WRITTEN):
             warnings.warn(
-                f"{partly:,} rows of {members[0].uri} lack cells that other rows have, and are "
+                f"{partly:,} rows of {self.label} lack cells that other rows have, and are "
                 "left out. Write whole rows, or use a sparse array.",
                 FeedWarning,
                 stacklevel=3,
             )
 
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
-        parts = []
+        parts: list[_Part] = []
         for name, member in self._members.items():
             names = self._columns_of(name, columns)
+            # The first array gives the coordinates, so that they have its type.
             if names or (not parts and self._key in columns):
                 parts.append(_Part(member.pinned, member.reader(list(names.values())), names))
         origins = tuple(part.pinned.uri for part in parts)
@@ -131,7 +133,7 @@ class TileDBSource(Source):
             nbytes=nbytes,
             identity=digest(sorted(member.identity for member in members.values()), self._chunks),
             summary=f"{int(rows.sum()):,} rows at timestamp={timestamp}",
-            dropped=next(iter(members.values())).dropped,
+            dropped=max((member.dropped for member in members.values()), key=len),
         )
 
 
@@ -154,11 +156,7 @@ def _read(
         found: dict[str, Column] = {}
         for part in parts:
             keys, own = part.pinned.read(partial(_read_part, part.read, chunk, tally))
-            if not _same_keys(found.setdefault(key, keys), keys):
-                raise DataError(
-                    f"{parts[0].pinned.uri} and {part.pinned.uri} have different coordinates "
-                    f"between {chunk.first!r} and {chunk.last!r}. Joined arrays need the same rows."
-                )
+            found.setdefault(key, keys)
             found |= {column: own[name] for column, name in part.names.items()}
         yield index, Rows({name: found[name] for name in columns}, chunk.rows, origins)
 
@@ -169,23 +167,18 @@ def _read_part(
     return read(array, chunk, tally)
 
 
-def _same_keys(one: Column, other: Column) -> bool:
-    if isinstance(one, Text) and isinstance(other, Text):
-        return bool(one.values.equals(other.values))
-    return one is other or np.array_equal(one.array(), other.array())
-
-
 def _metadata(snapshot: Snapshot) -> dict[str, object]:
     address = snapshot.pinned.address
     context = address.context()
     with address.errors(), tiledb.open(address.uri, timestamp=snapshot.timestamp, ctx=context) as a:
-        return {key: a.meta[key] for key in a.meta}
+        return {key: copy.copy(a.meta[key]) for key in a.meta}  # arrays are views of its memory
 
 
 def _member(
     snapshot: Snapshot, metadata: Mapping[str, object], shape: Extent, is_shared: bool, array: Any
 ) -> Member:
-    uri, schema, features = snapshot.pinned.uri, array.schema, attributes_of(array)
+    uri, schema = snapshot.pinned.uri, array.schema
+    features = without_unwritten(snapshot, array, attributes_of(array))
     is_grid = schema.ndim > 1 and all(d.dtype.kind in "iumM" for d in schema.domain)
     has_shape = schema.ndim == 1 or (schema.sparse and (shape or not is_grid))
     if not snapshot.fragments and not has_shape and schema.current_domain.is_empty:

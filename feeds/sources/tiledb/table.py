@@ -1,5 +1,6 @@
 """A sparse array as a table: a row is a cell, in the order of the coordinates."""
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,15 +14,14 @@ import pyarrow.compute as pc
 from feeds.columns.base import Array, Column
 from feeds.columns.text import Text
 from feeds.errors import DataError
-from feeds.sources.tiledb.attributes import Attribute, Feature, cell_widths
-from feeds.sources.tiledb.cells import Cells, Stored, read_sparse
+from feeds.sources.tiledb.attributes import Attribute, Feature, cell_widths, text_buffers
+from feeds.sources.tiledb.cells import SCAN_CELLS, Cells, Stored, read_sparse
 from feeds.sources.tiledb.cutting import Chunk, Grid, chunk_rows
 from feeds.sources.tiledb.member import ChunkReader, Member, chosen
 from feeds.sources.tiledb.pinned import Snapshot, digest, plain_coordinate
 from feeds.sources.tiledb.written import Run, length, merged
 from feeds.tally import Tally
 
-SCAN_CELLS = 1 << 21  # coordinates in memory at once, while they are counted
 MAX_RUNS = 100_000
 
 
@@ -35,8 +35,9 @@ class SparseTable(Member):
         self.widths = cell_widths(self._features, partial(_sample, snapshot, array))
         self._cells = sum(fragment.cells for fragment in snapshot.fragments)
         self._capacity = schema.capacity
-        self._borders = _scan_borders(snapshot, schema.capacity)
+        self._ranges = snapshot.ranges(max(SCAN_CELLS // schema.capacity, 1))
         self._counted: list[Chunk] = []
+        self.keys_digest = ""  # of all coordinates, once they are counted
         self.runs = self._stated_runs(snapshot, schema)
         self.grid = Grid(self.runs[0][0] if self.runs else 0, schema.capacity)
         if schema.allows_duplicates:  # consolidation may put equal coordinates in another order
@@ -57,7 +58,7 @@ class SparseTable(Member):
 
         Fragments overwrite each other and cells get deleted, so no footer has the counts.
         """
-        self._counted, self.runs = self.pinned.read(partial(self._cut, step))
+        self._counted, self.runs = self.pinned.read_once(partial(self._cut, step))
         if self.runs:
             self.grid = Grid(self.runs[0][0], self._capacity)
         return self._counted
@@ -78,7 +79,10 @@ class SparseTable(Member):
         chunks: list[Chunk] = []
         runs: list[Run] | None = [] if "int" in self.key.cell.dtype else None
         before, previous = 0, -1
+        hashes = (hashlib.sha256(), hashlib.sha256())
         for keys in self._keys(array):
+            for running, part in zip(hashes, _contents(keys), strict=False):
+                running.update(part)
             differs = pc.not_equal(keys[1:], keys[:-1]).to_numpy(zero_copy_only=False)
             starts = np.flatnonzero(np.concatenate([[True], differs]))  # equal keys stay together
             numbers = (before + starts) // step
@@ -91,11 +95,12 @@ class SparseTable(Member):
                 chunks.append(chunk)
             before, previous = before + len(keys), int(numbers[-1])
             runs = _extended(runs, keys.to_numpy()) if runs is not None and differs.all() else None
+        self.keys_digest = digest(*(running.hexdigest() for running in hashes))
         return chunks, runs
 
     def _keys(self, array: Any) -> Iterator[pa.Array]:
         """The first dimension's coordinates in order. Equal ones come in one piece."""
-        for index, (first, last) in enumerate(pairwise(self._borders)):
+        for index, (first, last) in enumerate(self._ranges):
             cells = read_sparse(array, ((first, last),), self.key.stored)
             keys = _arrow(self.key.decode(array, cells))
             if index:  # the range before had this border
@@ -134,21 +139,21 @@ def _arrow(keys: Column) -> pa.Array:
     return keys.values if isinstance(keys, Text) else pa.array(keys.array())
 
 
+def _contents(keys: pa.Array) -> tuple[Any, ...]:
+    """Buffers that are the same however the keys are cut into pieces, and however wide they are."""
+    if pa.types.is_large_string(keys.type) or pa.types.is_large_binary(keys.type):
+        data, offsets = text_buffers(keys)
+        return data.data, np.diff(offsets).data
+    values = keys.to_numpy()
+    return (values.astype(np.float64 if values.dtype.kind == "f" else np.int64).data,)
+
+
 def _extended(runs: list[Run], keys: Array) -> list[Run] | None:
     gaps = np.flatnonzero(keys[1:] - 1 != keys[:-1])
     if len(runs) + len(gaps) > MAX_RUNS:
         return None
     firsts, lasts = keys[np.append(0, gaps + 1)], keys[np.append(gaps, len(keys) - 1)]
     return merged([*runs, *zip(firsts.tolist(), lasts.tolist(), strict=True)])
-
-
-def _scan_borders(snapshot: Snapshot, capacity: int) -> list[Any]:
-    if snapshot.box is None:
-        return []
-    first, last = snapshot.box[0]
-    ends = sorted(tile[0][1] for fragment in snapshot.fragments for tile in fragment.tiles)
-    every = max(SCAN_CELLS // capacity, 1)
-    return [first, *sorted({*ends[every - 1 :: every], last})]
 
 
 def _sample(snapshot: Snapshot, array: Any, wanted: list[Stored]) -> list[dict[str, Cells]]:
