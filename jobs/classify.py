@@ -48,7 +48,7 @@ def write_sentences(place: str, rows: int = 4000) -> None:
 
 
 def label_of_class(classes: int, columns: dict[str, Any]) -> dict[str, Any]:
-    """Id 0, a null or a class that training lacks, gets a place too: it counts as an error."""
+    """Place 0 stands for a null, or a class that the training side lacks."""
     return columns | {"label": columns["label"][:, None] == np.arange(classes)}
 
 

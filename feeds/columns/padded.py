@@ -27,7 +27,8 @@ class Frame:
         """The least width that each row can be given."""
         if self.width is not None:
             return np.full(len(lengths), self.width)
-        return lengths + -lengths % self.multiple_of
+        rounded: Array = lengths + -lengths % self.multiple_of
+        return rounded
 
     def width_of(self, lengths: Array) -> int:
         if self.width is not None:

@@ -19,7 +19,8 @@ class Shifted(Derived):
     """One cell narrower than its first input, whose cells it shows."""
 
     def lengths(self) -> Array:
-        return np.maximum(self.inputs[0].lengths() - 1, 0)
+        widths: Array = np.maximum(self.inputs[0].lengths() - 1, 0)
+        return widths
 
     def map_cells(self, change: Callable[[Column], Column]) -> "Shifted":
         changed = self.inputs[0].map_cells(change)

@@ -62,6 +62,7 @@ def text_slices(column: Column) -> Iterator[pa.Array]:
     for start, stop in pairwise([0, *firsts.tolist(), len(plain)]):
         try:
             texts = plain.values.slice(start, stop - start).cast(pa.large_string()).fill_null("")
+            texts.validate(full=True)  # a file may call any bytes a string
         except pa.ArrowInvalid:
             raise DataError("holds bytes that are not UTF-8. Decode them in a map.") from None
         has_mark = pc.any(pc.starts_with(texts, BYTE_ORDER_MARK)).as_py()

@@ -86,9 +86,8 @@ class Vocab:
 
         Padding, start and end tokens are shown only with `special`.
         """
-        if isinstance(ids, list | tuple) and ids and hasattr(ids[0], "__len__"):
-            if getattr(ids[0], "ndim", 1) and not isinstance(ids[0], str):
-                return [self.decode(row, special=special) for row in ids]
+        if isinstance(ids, list | tuple) and ids and _is_row(ids[0]):  # they may differ in length
+            return [self.decode(row, special=special) for row in ids]
         found = np.atleast_1d(ids_below(ids, len(self), "this Vocab"))
         if found.ndim > 1:
             return [self.decode(row, special=special) for row in found]
@@ -113,7 +112,7 @@ class Vocab:
             kind, entries = saved["tokens"], saved["entries"]
             if tuple(entries[: len(SPECIAL)]) != SPECIAL:
                 raise ValueError(f"its entries do not begin with {SPECIAL}")
-            stand_in = tokens if callable(tokens) else "words"
+            stand_in: Tokens = tokens if callable(tokens) else "words"
             vocab = cls(
                 entries, tokens=stand_in if kind == "function" else kind, lower=saved["lower"]
             )
@@ -174,6 +173,10 @@ def fit_vocab(
             "column, or lower min_count."
         )
     return Vocab(entries[: max_size and max_size - len(SPECIAL)], tokens=tokens, lower=lower)
+
+
+def _is_row(item: object) -> bool:
+    return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
 
 
 def _count_tokens(splitter: Splitter, name: str, pool: int, pieces: Iterator[Rows]) -> Counts:

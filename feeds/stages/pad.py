@@ -21,8 +21,8 @@ MAX_WIDTH = 1 << 26
 class Pad(RowStage):
     """Pads the first axis to `length`, or to the batch's longest, and adds `<column>_mask`.
 
-    A row that is too long is an error, unless `truncate` says which end to cut. The width is
-    rounded up to `multiple_of`.
+    A row above `length` or `max_length` is an error, unless `truncate` says which end to cut. The
+    width is rounded up to `multiple_of`.
     """
 
     changes_values = True
@@ -36,14 +36,20 @@ class Pad(RowStage):
         side: str = "right",
         truncate: str | None = None,
         multiple_of: int = 1,
+        max_length: int | None = None,
     ) -> None:
         self._columns = column_names(columns, "pad")
         self._length = None if length is None else row_width("pad's length", length)
         self._value = pad_value("pad", value)
         one_of("pad's side", side, ("right", "left"))
         one_of("pad's truncate", truncate, ("right", "left", None))
-        if truncate and length is None:
-            raise RecipeError("pad: truncate needs a length to cut rows to.")
+        if length is not None and max_length is not None:
+            raise RecipeError("pad takes a length for every batch or a max_length, not both.")
+        self._limit = self._length
+        if max_length is not None:
+            self._limit = row_width("pad's max_length", max_length)
+        if truncate and self._limit is None:
+            raise RecipeError("pad: truncate needs a length or a max_length to cut rows to.")
         self._side, self._truncate = side, truncate
         multiple_of = row_width("pad's multiple_of", multiple_of)
         width = self._length and self._length + -self._length % multiple_of
@@ -77,19 +83,20 @@ class Pad(RowStage):
 
     def _fitted(self, lists: Ragged, subject: str) -> Ragged:
         lengths = lists.lengths()
-        if self._length is None or (longest := int(lengths.max(initial=0))) <= self._length:
+        if self._limit is None or (longest := int(lengths.max(initial=0))) <= self._limit:
             return lists
         if not self._truncate:
             raise DataError(
-                f"column {subject} has a row of length {longest}, above pad's length of "
-                f'{self._length}. Raise the length, or pass truncate="right" or "left".'
+                f"column {subject} has a row of length {longest}, above pad's limit of "
+                f'{self._limit}. Raise it, or pass truncate="right" or "left".'
             )
-        kept = np.minimum(lengths, self._length)
+        kept = np.minimum(lengths, self._limit)
         return lists_cut_to(lists, kept, at_start=self._truncate == "left")
 
     def __str__(self) -> str:
+        size = self._length or f"max_length={self._limit}"
         return (
-            f"pad({list(self._columns)}, {self._length}, value={self._value!r}, "
+            f"pad({list(self._columns)}, {size}, value={self._value!r}, "
             f"side={self._side!r}, truncate={self._truncate!r}, "
             f"multiple_of={self._frame.multiple_of})"
         )
@@ -120,8 +127,8 @@ def sequence_field(schema: Schema, name: str, call: str) -> Field:
         )
     if None in field.shape[1:]:
         raise RecipeError(
-            f"{call}: column {name!r} is {field}, and only its first axis may vary. Store the inner "
-            "lists with a fixed size, or make each row an array in a map."
+            f"{call}: column {name!r} is {field}, and only its first axis may vary. Store the "
+            "inner lists with a fixed size, or make each row an array in a map."
         )
     return field
 
