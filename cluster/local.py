@@ -142,7 +142,8 @@ def head(
     # short because the paths of sockets have a limit.
     folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
     environment = {
-        **{name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"},
+        **os.environ,
+        "RAY_ADDRESS": f"{LOOPBACK}:{gcs_port}",  # or its workers look for other Rays on the machine
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_MODE": "token",
@@ -150,6 +151,8 @@ def head(
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_worker_niceness": "0",  # many nodes share few cores
         "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
+        "RAY_health_check_timeout_ms": "30000",
+        "RAY_worker_register_timeout_seconds": "300",
         **(env or {}),
     }
     command = [

@@ -262,7 +262,8 @@ class _Failures(ray.train.UserCallback):
 def _do_without_dashboard() -> None:
     """Ray Train would warn every second that it cannot reach one."""
     cleaner = "ray.train.v2._internal.execution.controller.placement_group_cleaner"
-    logging.getLogger(cleaner).setLevel(logging.ERROR)
+    for name in (cleaner, "ray._private.services"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def _is_on_own_ray() -> bool:
