@@ -125,13 +125,22 @@ class Feed(Outputs):
         side: Literal["right", "left"] = "right",
         truncate: Literal["right", "left"] | None = None,
         multiple_of: int = 1,
+        max_length: int | None = None,
     ) -> "Feed":
         """Pads the first axis to `length`, or to the batch's longest, and adds `<column>_mask`.
 
-        A row that is too long is an error, unless `truncate` says which end to cut.
+        A row above `length` or `max_length` is an error, unless `truncate` says which end to cut.
         """
         return self._then(
-            Pad(columns, length, value=value, side=side, truncate=truncate, multiple_of=multiple_of)
+            Pad(
+                columns,
+                length,
+                value=value,
+                side=side,
+                truncate=truncate,
+                multiple_of=multiple_of,
+                max_length=max_length,
+            )
         )
 
     def pack(self, column: str, length: int, *, split: bool = True, value: float = 0) -> "Feed":

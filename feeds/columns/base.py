@@ -111,7 +111,8 @@ class Column(ABC):
     @property
     def expanded_bytes(self) -> int:
         """About the bytes of these rows in a batch."""
-        return len(self) * fixed_bytes(self.field) or self.nbytes
+        row_bytes = fixed_bytes(self.field)
+        return len(self) * row_bytes if row_bytes else self.nbytes
 
     @property
     def shaped_by_batch(self) -> bool:

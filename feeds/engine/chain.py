@@ -3,12 +3,16 @@
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from feeds.columns.rows import Rows, require_same_schema
 from feeds.recipe import Step
 from feeds.schema import Schema, field_named
 from feeds.stages.base import Context, Stage
 from feeds.tally import Tally
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -51,24 +55,25 @@ class Chain:
         return pieces
 
 
-def timed(pieces: Iterator[Rows], label: str, tally: Tally, sign: int = 1) -> Iterator[Rows]:
-    """Books the time spent in `pieces`. Holds no piece while the next is made."""
-    while True:
-        began = time.perf_counter()
-        piece = [next(pieces, None)]
-        tally.seconds[label] += sign * (time.perf_counter() - began)
-        if piece[0] is None:
-            return
-        yield piece.pop()  # type: ignore[misc]
+def timed(pieces: Iterator[T], label: str, tally: Tally) -> Iterator[T]:
+    """Books the time spent in `pieces`, less what earlier stages book meanwhile."""
+
+    def next_piece() -> T | None:
+        began = time.perf_counter() - sum(tally.seconds.values())
+        piece = next(pieces, None)
+        own = time.perf_counter() - sum(tally.seconds.values()) - began
+        tally.seconds[label] += own
+        return piece
+
+    return iter(next_piece, None)  # unlike a generator, it holds no piece while the next is made
 
 
 def _through(link: _Link, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
     label, kept = str(link.stage), link.kept
     if not link.is_checked:
         pieces = _checked(link.stage, pieces)
-    pieces = timed(pieces, label, context.tally, sign=-1)
     made = timed(filter(len, link.stage.run(pieces, context)), label, context.tally)
-    return made if kept is None else map(lambda rows: rows.only(kept), made)  # noqa: C417
+    return made if kept is None else map(partial(Rows.only, names=kept), made)
 
 
 def _checked(stage: Stage, pieces: Iterator[Rows]) -> Iterator[Rows]:

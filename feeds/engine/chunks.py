@@ -14,7 +14,7 @@ import numpy as np
 
 from feeds.columns.base import Array
 from feeds.columns.rows import RowQueue, Rows
-from feeds.engine.chain import Chain
+from feeds.engine.chain import Chain, timed
 from feeds.errors import DataError
 from feeds.recipe import Step
 from feeds.schema import Schema
@@ -97,8 +97,7 @@ class PlacedChunks(Chunks):
             cuts.append(_Cut(self._stage.cutter(self._survey, chunk), [n for _, n in needed]))
             inner_spans += [one for one, _ in needed]
         read = self._inner.reader(inner_spans, inputs)
-        unchecked = self._stage if before is None else None
-        return partial(_read_placed, read, cuts, unchecked, None if before is None else columns)
+        return partial(_read_placed, read, cuts, self._stage, before is not None, columns)
 
     def _spans_for(self, chunk: int) -> list[tuple[Span, int]]:
         """The chunk and those that it borrows from, each with the rows expected of it."""
@@ -136,16 +135,15 @@ class _Cut:
 def _read_stored(
     read: Callable[[Tally], Iterator[tuple[int, Rows]]], epoch: int, tally: Tally
 ) -> Iterator[tuple[int, Rows]]:
-    return (piece for piece in read(tally) if len(piece[1]))
+    return timed(filter(lambda piece: len(piece[1]), read(tally)), "read", tally)
 
 
 def _read_staged(
     read: ChunkReader, stages: Chain, chunks: list[int], call_rows: int, epoch: int, tally: Tally
 ) -> Iterator[tuple[int, Rows]]:
-    untimed = Tally(dropped=tally.dropped)  # the caller books all of this as reading
     for index, pieces in groupby(read(epoch, tally), key=lambda piece: piece[0]):
         context = Context(
-            epoch=epoch, place=(chunks[index],), call_rows=call_rows, tally=untimed, quota={}
+            epoch=epoch, place=(chunks[index],), call_rows=call_rows, tally=tally, quota={}
         )
         yield from ((index, rows) for rows in stages.run((rows for _, rows in pieces), context))
 
@@ -153,26 +151,28 @@ def _read_staged(
 def _read_placed(
     read: ChunkReader,
     cuts: list[_Cut],
-    unchecked: PlacedStage | None,
+    stage: PlacedStage,
+    is_checked: bool,
     columns: Collection[str] | None,
     epoch: int,
     tally: Tally,
 ) -> Iterator[tuple[int, Rows]]:
-    inner = Tally()  # the survey has counted what the earlier stages drop
+    inner = Tally(seconds=tally.seconds)  # the survey has counted what earlier stages drop
     spans = enumerate(groupby(read(epoch, inner), key=lambda piece: piece[0]))
 
     def span_rows(count: int) -> Iterator[Rows]:
         expected, (index, pieces) = next(spans, (0, (-1, iter(()))))
         for rows in RowQueue(rows for _, rows in pieces).parts(count if index == expected else 0):
-            if unchecked:
-                unchecked.output_schema(rows.schema)
+            if not is_checked:
+                stage.output_schema(rows.schema)
             count -= len(rows)
             yield rows
         if count:
             raise changed_count_error()
 
     for index, cut in enumerate(cuts):
-        for rows in cut.cutter(chain.from_iterable(map(span_rows, cut.rows)), tally):
-            tally.bytes_read += inner.drain().bytes_read
+        made = cut.cutter(chain.from_iterable(map(span_rows, cut.rows)), tally)
+        for rows in timed(made, str(stage), tally):
+            tally.bytes_read, inner.bytes_read = tally.bytes_read + inner.bytes_read, 0
             if len(rows):
                 yield index, rows if columns is None else rows.only(columns)

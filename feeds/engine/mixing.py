@@ -142,7 +142,7 @@ def _stretches(program: "Program", track: _Track, start: int, stop: int) -> Iter
 
 def _feed_rows(pipeline: Pipeline, stretches: list[_Stretch], tally: Tally) -> Iterator[Rows]:
     for stretch in stretches:
-        own = Tally()
+        own = Tally(seconds=tally.seconds)
         queue = RowQueue(pipeline(stretch.pool, own))
         found = sum(map(len, queue.parts(stretch.skip)))
         for rows in queue.parts(stretch.rows):

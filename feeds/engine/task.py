@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain, count
 
 from feeds.columns.rows import RowQueue, Rows
-from feeds.engine.chain import Chain, timed
+from feeds.engine.chain import Chain
 from feeds.plan.pools import Layout
 from feeds.stages.base import Context
 from feeds.tally import Tally
@@ -36,7 +36,7 @@ class Pipeline:
     def __call__(self, pool: Pool, tally: Tally) -> Iterator[Rows]:
         tally.dropped.update(pool.dropped)
         quota = dict(pool.quota)
-        for section, pieces in enumerate(self._sections(timed(pool.read(tally), "read", tally))):
+        for section, pieces in enumerate(self._sections(pool.read(tally))):
             context = Context(
                 epoch=pool.epoch,
                 place=(pool.number, section),

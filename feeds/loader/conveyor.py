@@ -31,17 +31,8 @@ class Conveyor:
         layout: Layout,
         cursor: Cursor,
     ) -> None:
-        assert order.recipe.batching
-        batches = PREFETCH_BATCHES if options.prefetch is None else max(options.prefetch, 1)
-        nbytes = options.prefetch_bytes or (2**62 if options.prefetch else PREFETCH_BYTES)
-        cutting = Cutting(
-            batching=order.recipe.batching,
-            rank=rank,
-            ranks=order.seating.ranks,
-            most_steps=max(batches // GROUPS_AHEAD, 1),
-            most_bytes=min(nbytes, PREFETCH_BYTES) // GROUPS_AHEAD,
-            label=order.recipe.source.label,
-        )
+        batches, nbytes = _limits(options)
+        cutting = cutting_for(order, options, rank)
         self._stop = threading.Event()
         own = _own_shares(server, layout, cursor, rank, self._stop)
         self._shares = Prefetch(own, lambda _: 1, self._stop)
@@ -64,6 +55,25 @@ class Conveyor:
             stage.wake()
         for stage in (self._shares, self._batches):
             stage.join(JOIN_S)
+
+
+def cutting_for(order: Order, options: Options, rank: int) -> Cutting:
+    assert order.recipe.batching
+    batches, nbytes = _limits(options)
+    return Cutting(
+        batching=order.recipe.batching,
+        rank=rank,
+        ranks=order.seating.ranks,
+        most_steps=max(batches // GROUPS_AHEAD, 1),
+        most_bytes=min(nbytes, PREFETCH_BYTES) // GROUPS_AHEAD,
+        label=order.recipe.source.label,
+    )
+
+
+def _limits(options: Options) -> tuple[int, int]:
+    """The batches that may wait, and their bytes."""
+    batches = PREFETCH_BATCHES if options.prefetch is None else max(options.prefetch, 1)
+    return batches, options.prefetch_bytes or (2**62 if options.prefetch else PREFETCH_BYTES)
 
 
 def _own_shares(

@@ -32,7 +32,7 @@ def make_loader(recipe: Recipe, options: Options, *, distributed: bool) -> Loade
             options = replace(options, device=ray.train.torch.get_device())
         if distributed:
             rank, seating, name = _seat_in_ray_train()
-    loader = _loader(_order(recipe, options, seating), options, rank, name, None)
+    loader = _loader(make_order(recipe, options, seating), options, rank, name, None)
     loader._open()  # the dealer boots while the caller builds its model
     return loader
 
@@ -49,7 +49,7 @@ def make_shards(
         cluster.connect()
         address = ray.get_runtime_context().gcs_address
         ranks_per_node = ranks_per_node or (1 if len(cluster.live_nodes()) > 1 else None)
-    order = _order(recipe, options, Seating(ranks, min(ranks_per_node or ranks, ranks)))
+    order = make_order(recipe, options, Seating(ranks, min(ranks_per_node or ranks, ranks)))
     name = uuid.uuid4().hex
     return [_loader(order, options, rank, name, address) for rank in range(ranks)]
 
@@ -75,7 +75,7 @@ def _seat_in_ray_train() -> tuple[int, Seating, str]:
     return context.get_world_rank(), seating, f"{group}-{next(_calls[group])}"
 
 
-def _order(recipe: Recipe, options: Options, seating: Seating) -> Order:
+def make_order(recipe: Recipe, options: Options, seating: Seating) -> Order:
     if (batching := recipe.batching) is None:
         raise RecipeError("The feed has no batch size. Add .batch(size) before making a loader.")
     if batching.global_size and batching.global_size < seating.ranks:

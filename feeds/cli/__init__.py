@@ -1,0 +1,5 @@
+"""The `feeds` command."""
+
+from feeds.cli.app import main
+
+__all__ = ["main"]

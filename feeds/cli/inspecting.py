@@ -1,0 +1,97 @@
+"""`feeds inspect`: what the manifests tell."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from feeds.cli import terminal
+from feeds.cli.terminal import Report
+from feeds.feed import Feed
+from feeds.plan.pools import Pools, spread_pools
+from feeds.recipe import Mix, Recipe
+from feeds.sources.base import Source
+
+WEAK_SHUFFLE_CHUNKS = 8
+
+
+def inspect(feed: Feed) -> Report:
+    return {"sources": [_source_report(*found) for found in _sources(feed._recipe)]}
+
+
+def show(report: Report) -> None:
+    for source in report["sources"]:
+        terminal.say(source["source"], "bold")
+        terminal.say(
+            f"{source['summary']}; {source['chunks']:,} chunks of up to "
+            f"{source['largest_chunk_rows']:,} rows; about {terminal.size(source['bytes'])} decoded"
+        )
+        terminal.say(
+            f"A shuffle mixes {source['pool_rows']:,} rows from {source['pool_chunks']:,} chunks "
+            "at a time."
+        )
+        terminal.say()
+        terminal.print_table(
+            ["column", "dtype", "shape", "nulls"],
+            (
+                (c["name"], c["dtype"], _shape(c), "?" if c["nulls"] is None else f"{c['nulls']:,}")
+                for c in source["columns"]
+            ),
+        )
+        terminal.say()
+        for warning in source["warnings"]:
+            terminal.say(f"warning: {warning}", "yellow")
+
+
+def _shape(column: Report) -> str:
+    axes = ", ".join("?" if size is None else str(size) for size in column["shape"])
+    return f"({axes})" + " sparse" * column["sparse"]
+
+
+def _sources(recipe: Recipe) -> Iterator[tuple[Source, Recipe]]:
+    if isinstance(recipe.source, Mix):
+        for part in recipe.source.parts.values():
+            yield from _sources(part)
+    else:
+        yield recipe.source, recipe
+
+
+def _source_report(source: Source, recipe: Recipe) -> Report:
+    manifest, nulls = source.manifest, source.null_counts()
+    shuffled = recipe if recipe.shuffle else Feed(recipe.before(0)).shuffle()._recipe
+    layout = shuffled.default_layout()
+    pools = spread_pools(manifest.rows, layout.pool_rows, seed=0, epoch=0)
+    pool_rows = int(np.median(pools.sums(manifest.rows)))
+    pool_rows = min(pool_rows, layout.section_rows or pool_rows)
+    return {
+        "source": source.label,
+        "summary": manifest.summary,
+        "rows": int(manifest.rows.sum()),
+        "chunks": len(manifest.rows),
+        "largest_chunk_rows": int(manifest.rows.max(initial=0)),
+        "bytes": int(manifest.nbytes.sum()),
+        "pool_rows": pool_rows,
+        "pool_chunks": len(pools[0]),
+        "dropped": dict(manifest.dropped),
+        "columns": [
+            {
+                "name": name,
+                "dtype": "unreadable" if field.problem else field.dtype,
+                "shape": list(field.shape),
+                "sparse": field.sparse,
+                "nulls": nulls.get(name),
+            }
+            for name, field in source.schema.items()
+        ],
+        "warnings": [*source.remarks(), *_weak_shuffle(source, pools)],
+    }
+
+
+def _weak_shuffle(source: Source, pools: Pools) -> Iterator[str]:
+    if len(pools) > 1 and (chunks := len(pools[0])) < WEAK_SHUFFLE_CHUNKS:
+        window = int(source.manifest.rows.mean()) * 2 * WEAK_SHUFFLE_CHUNKS
+        nbytes = source.manifest.nbytes.mean() * 2 * WEAK_SHUFFLE_CHUNKS
+        yield (
+            f"A weak shuffle: each batch comes from only {chunks} places in the data. If it is "
+            f"sorted by label or time, pass shuffle(window={window:_}), which takes about "
+            f"{terminal.size(2 * nbytes)} a task, or store it in smaller chunks."
+        )

@@ -1,0 +1,115 @@
+"""`feeds profile`: the tasks and the loader in turn, on one thread, with a clock on each."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from feeds.cli import terminal
+from feeds.cli.terminal import Report
+from feeds.engine.orders import LocalServer, Slab
+from feeds.engine.slabs import Key
+from feeds.feed import Feed
+from feeds.loader.batches import BatchMaker
+from feeds.loader.conveyor import cutting_for
+from feeds.loader.devices import Host
+from feeds.loader.making import make_order
+from feeds.loader.options import Options
+from feeds.loader.shares import shares
+from feeds.loader.steps import steps
+from feeds.plan.cursor import Cursor
+from feeds.plan.dealing import Seating
+from feeds.tally import Tally
+
+DEFAULT_BATCH = 256
+SLABS = "making slabs"
+BATCHES = "making batches"
+# Ray's own work, and the copy through the object store, are not measured here.
+HEADROOM = 1.5
+
+
+@dataclass
+class _Clocked:
+    """The source of slabs, with what it has made and how long that took."""
+
+    next_slab: Callable[[Key], Slab]
+    rows: int = 0
+    seconds: float = 0
+    tally: Tally = field(default_factory=Tally)
+
+    def __call__(self, key: Key) -> Slab:
+        began = time.perf_counter()
+        slab = self.next_slab(key)
+        self.seconds += time.perf_counter() - began
+        self.rows += slab(0).header.rows
+        self.tally.add(slab(0).header.tally)
+        return slab
+
+
+def profile(feed: Feed, seconds: float, step_time: float | None, ranks: int) -> Report:
+    recipe = (feed if feed._recipe.batching else feed.batch(DEFAULT_BATCH))._recipe
+    assert recipe.batching
+    options, alone, layout = Options(local=True), Seating(1, 1), recipe.default_layout()
+    order = make_order(recipe, options, alone)
+    server = LocalServer(order)
+    server.reading(layout, threading.Event())(Key(0, 0, 0))  # imports, counting, building classes
+    tasks = _Clocked(server.reading(layout, threading.Event()))
+    make = BatchMaker(Host(), as_tuple=None, sparse=False)
+    began, rows, batches = time.perf_counter(), 0, 0
+    for some in steps(shares(tasks, Cursor(), alone, 0), Cursor(), cutting_for(order, options, 0)):
+        batches += len(make(some).batches)
+        rows += sum(some.sizes)
+        if some.ends_epoch or time.perf_counter() - began > seconds:
+            break
+    in_loader = (time.perf_counter() - began - tasks.seconds) / rows  # seconds a row
+    per_row = {name: spent / tasks.rows for name, spent in tasks.tally.seconds.items()}
+    per_row[SLABS] = max(tasks.seconds / tasks.rows - sum(per_row.values()), 0)
+    in_tasks = sum(per_row.values())
+    parts = {name: spent / (in_tasks + in_loader) for name, spent in per_row.items()}
+    parts[BATCHES] = in_loader / (in_tasks + in_loader)
+    report: Report = {
+        "rows": rows,
+        "rows_per_second": 1 / (in_tasks + in_loader),
+        "task_rows_per_second": 1 / in_tasks,
+        "loader_rows_per_second": 1 / in_loader,
+        "bytes_read": tasks.tally.bytes_read,
+        "bytes_per_row": tasks.tally.bytes_read / tasks.rows,
+        "shares": parts,
+        "bottleneck": _bottleneck(parts),
+    }
+    if step_time:
+        step_rows = recipe.batching.global_size or (recipe.batching.size or rows / batches) * ranks
+        report["step_time"], report["ranks"] = step_time, ranks
+        report["cpus_needed"] = math.ceil(HEADROOM * in_tasks * step_rows / step_time)
+        report["loader_keeps_up"] = in_loader * step_rows / ranks < step_time
+    return report
+
+
+def show(report: Report) -> None:
+    terminal.say(f"{report['rows_per_second']:,.0f} rows a second on one CPU", "bold")
+    terminal.say(
+        f"Tasks make {report['task_rows_per_second']:,.0f} a CPU, and one rank's loader "
+        f"{report['loader_rows_per_second']:,.0f}. Read {terminal.size(report['bytes_read'])}, "
+        f"{terminal.size(report['bytes_per_row'])} a row."
+    )
+    terminal.say()
+    terminal.print_table(["time", "in"], ((f"{s:4.0%}", n) for n, s in report["shares"].items()))
+    terminal.say()
+    terminal.say(report["bottleneck"])
+    if "cpus_needed" in report:
+        terminal.say(
+            f"Steps of {report['step_time']:g} s on {report['ranks']} rank(s) need about "
+            f"{report['cpus_needed']} data CPU(s), with {HEADROOM - 1:.0%} added for Ray."
+        )
+        if not report["loader_keeps_up"]:
+            terminal.say("On a CPU, making one batch takes longer than such a step.", "yellow")
+
+
+def _bottleneck(parts: dict[str, float]) -> str:
+    slowest = max(parts, key=parts.__getitem__)
+    remedy = {
+        "read": "select fewer columns, use cache= for a bucket, or add data CPUs",
+        BATCHES: "each rank does that itself, and on its GPU if it has one",
+    }.get(slowest, "it runs in the tasks, so more data CPUs help")
+    return f"The bottleneck is {slowest}, with {parts[slowest]:.0%} of the time: {remedy}."
