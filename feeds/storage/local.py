@@ -3,6 +3,7 @@
 import os
 import secrets
 import stat
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,11 +16,16 @@ import pyarrow as pa
 from feeds.storage.base import File, Opened, Range, StorageError, Store, changed_error
 from feeds.storage.ranges import coalesced
 
-THREADS = 8
+THREADS = 16
+SLOW_SECONDS = 0.0005
+READS_BETWEEN_TRIALS = 32
 ADVICE_GAP = 64 << 10
 
 
 class LocalStore(Store):
+    _reads_until_trial = 0
+    _was_slow = False
+
     def stat(self, path: str) -> Future[File | None]:
         found: Future[File | None] = Future()
         with _explained("read", path):
@@ -36,7 +42,18 @@ class LocalStore(Store):
             yield from _walk(folder, "", start, enter, frozenset())
 
     def fetch(self, file: File, start: int, stop: int, *, keep: bool = False) -> Future[Any]:
-        return _threads(os.getpid()).submit(_read, file, start, stop)
+        # Threads pay on a network disk. On a quick one, handing a small read over costs more than
+        # the read, so now and then one is timed here.
+        if self._reads_until_trial > 0:
+            self._reads_until_trial -= 1
+            return _threads(os.getpid()).submit(_read, file, start, stop)
+        done: Future[Any] = Future()
+        began = time.perf_counter()
+        done.set_result(_read(file, start, stop))
+        is_slow = time.perf_counter() - began > SLOW_SECONDS
+        self._reads_until_trial = READS_BETWEEN_TRIALS if is_slow and self._was_slow else 0
+        self._was_slow = is_slow
+        return done
 
     def open(self, file: File, parts: Sequence[Sequence[Range]], *, streamed: bool) -> Opened:
         opened = _OpenedFile(file)

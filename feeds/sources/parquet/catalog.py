@@ -14,11 +14,12 @@ from feeds.columns.base import Array
 from feeds.errors import DataError, FeedError
 from feeds.sources.parquet import pruning
 from feeds.sources.parquet.columns import Column, is_chosen, unite
-from feeds.sources.parquet.filters import RowFilter, bind
+from feeds.sources.parquet.filters import RowFilter, bind, mentioned
 from feeds.sources.parquet.footer import FORMAT_ERRORS, BadFile, Footer, one_line, read_footers
 from feeds.sources.parquet.layout import Layout
 from feeds.sources.parquet.listing import Listing
 from feeds.sources.parquet.partitions import Partitions, Values, find_partitions
+from feeds.sources.parquet.probe import check_records
 from feeds.storage.base import File
 from feeds.storage.places import Stores
 
@@ -142,6 +143,7 @@ class _Builder:
         key = (footer.layout, tuple(partition))
         kind = self._kinds.get(key) or _Kind(footer, partition, self._partitions, self._choices)
         try:
+            check_records(footer.metadata, footer.file.size, kind.read_columns)
             chunks = _chunks_of(footer, len(catalog.files), kind.read_columns)
         except BadFile as bad:
             return bad
@@ -172,10 +174,12 @@ class _Kind:
         if choices.filter is not None:
             with suppress(FeedError):  # it may name a column that only other files have
                 self._filter = bind(choices.filter, self._columns)
+        filtered = self._filter.paths if self._filter else mentioned(choices.filter, self._columns)
         self.read_columns = [
             index
             for name, leaf in leaves.items()
-            if leaf.plain is not None and is_chosen(name, leaf.path, choices.columns)
+            if leaf.plain is not None
+            and (is_chosen(name, leaf.path, choices.columns) or name in filtered)
             for index in leaf.columns
         ]
 

@@ -57,15 +57,23 @@ def as_expression(given: object) -> pc.Expression:
     )
 
 
+def mentioned(expression: pc.Expression | None, columns: Mapping[str, Column]) -> dict[str, Column]:
+    """The columns that the expression reads, and maybe a few more."""
+    if expression is None:
+        return {}
+    text = str(expression)
+    return {name: column for name, column in columns.items() if column.path[-1] in text}
+
+
 def bind(expression: pc.Expression, columns: Mapping[str, Column]) -> RowFilter:
     """Finds the columns that the expression reads, as those that it fails without."""
     text = str(expression)
-    mentioned = {name: c for name, c in columns.items() if c.path[-1] in text}
-    empty = {name: pa.nulls(0, column.kind) for name, column in mentioned.items()}
+    likely = mentioned(expression, columns)
+    empty = {name: pa.nulls(0, column.kind) for name, column in likely.items()}
     # A struct's field is field("a", "b") to pyarrow, and "a.b" everywhere else in a feed.
     paths = {
         name: (name,) if name in text else column.path
-        for name, column in mentioned.items()
+        for name, column in likely.items()
         if not column.problem
     }
     if failure := _failure(RowFilter(expression, paths), empty):

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from feeds.errors import DataError
 from feeds.sources.parquet.layout import Layout, layout_of
+from feeds.sources.parquet.probe import statistics_of
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, Range
 from feeds.storage.places import Stores
@@ -54,7 +55,7 @@ class Footer:
     layout: Layout
 
     def group(self, number: int, columns: Iterable[int]) -> Group:
-        """Raises BadFile where the sizes cannot be true."""
+        """Raises BadFile where the sizes cannot be true. `check_records` must have passed."""
         group = self.metadata.row_group(number)
         rows, nbytes, ranges = group.num_rows, 0, []
         if not 0 <= rows <= MAX_GROUP_ROWS or group.num_columns != len(self.layout.cell_bytes):
@@ -70,10 +71,17 @@ class Footer:
             if cells < rows:
                 raise self._absurd(number, f"{rows:,} rows for {cells:,} values")
             ranges.append((start, stop))
-            nbytes += cells * self.layout.cell_bytes[index] or _text_bytes(column)
+            nbytes += cells * self.layout.cell_bytes[index] or self._text_bytes(index, column)
         if nbytes > MAX_GROUP_BYTES:
             raise self._absurd(number, f"{nbytes:,} bytes")
         return Group(rows, nbytes, ranges)
+
+    def _text_bytes(self, index: int, column: pq.ColumnChunkMetaData) -> int:
+        # A dictionary hides how long the values are; the least and the greatest give a hint.
+        stats = statistics_of(self.metadata, index, column) if column.has_dictionary_page else None
+        typical = min(len(stats.min_raw), len(stats.max_raw)) if stats and stats.has_min_max else 0
+        cells: int = column.num_values
+        return max(int(column.total_uncompressed_size), cells * typical) + 8 * cells
 
     def _absurd(self, number: int, claim: str) -> BadFile:
         return BadFile(self.file.path, f"its footer is damaged: row group {number} claims {claim}")
@@ -150,13 +158,3 @@ def _footer_length(file: File, tail: Any, stores: Stores) -> int:
             f"{MAX_FOOTER_BYTES >> 20} MB",
         )
     return length
-
-
-def _text_bytes(column: pq.ColumnChunkMetaData) -> int:
-    # A dictionary hides how long the values are; the least and the greatest give a hint.
-    typical = 0
-    if column.has_dictionary_page and (stats := column.statistics) and stats.has_min_max:
-        typical = min(len(stats.min_raw), len(stats.max_raw))
-    return int(
-        max(column.total_uncompressed_size, column.num_values * typical) + 8 * column.num_values
-    )

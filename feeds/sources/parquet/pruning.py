@@ -17,6 +17,7 @@ from feeds.sources.parquet.filters import RowFilter
 from feeds.sources.parquet.footer import FORMAT_ERRORS, Footer
 from feeds.sources.parquet.layout import Stored
 from feeds.sources.parquet.partitions import Values
+from feeds.sources.parquet.probe import statistics_of
 
 types = pa.types
 MAX_CASES = 16
@@ -44,7 +45,10 @@ def group_cases(
         if leaf and _has_usable_statistics(leaf):
             try:
                 stored = group.column(leaf.columns[0])
-                known.append(_cases(pc.field(*path), stored, leaf, columns[name]))
+                statistics = statistics_of(footer.metadata, leaf.columns[0], stored)
+                if statistics is not None and stored.physical_type != "INT96":
+                    field, kind = pc.field(*path), columns[name].kind
+                    known.append(_cases(field, statistics, group.num_rows, leaf, kind))
             except FORMAT_ERRORS:  # the statistics are of no use, but the rows may be fine
                 continue
     return [cases for cases in known if cases]
@@ -81,12 +85,9 @@ def _has_usable_statistics(leaf: Stored) -> bool:
 
 
 def _cases(
-    field: pc.Expression, stored: pq.ColumnChunkMetaData, leaf: Stored, column: Column
+    field: pc.Expression, statistics: pq.Statistics, rows: int, leaf: Stored, kind: pa.DataType
 ) -> Cases:
-    statistics = stored.statistics
-    if statistics is None or stored.physical_type == "INT96":
-        return []
-    if statistics.has_null_count and statistics.null_count == stored.num_values:
+    if statistics.has_null_count and statistics.null_count == rows:
         return [field.is_null()]
     if not statistics.has_min_max:
         return []
@@ -99,15 +100,13 @@ def _cases(
         least, most = (
             _instant(raw, statistics, leaf) for raw in (statistics.min_raw, statistics.max_raw)
         )
-    elif types.is_decimal(leaf.plain) and leaf.plain != column.kind:
-        return []
     else:
         least, most = pa.scalar(least, leaf.plain), pa.scalar(most, leaf.plain)
-    cases = [(field >= least.cast(column.kind)) & (field <= most.cast(column.kind))]
+    cases = [(field >= least.cast(kind)) & (field <= most.cast(kind))]
     if not statistics.has_null_count or statistics.null_count:
         cases.append(field.is_null())
     if types.is_floating(leaf.plain):
-        cases.append(field == pa.scalar(math.nan, column.kind))
+        cases.append(field == pa.scalar(math.nan, kind))
     return cases
 
 

@@ -17,6 +17,7 @@ from feeds.sources.parquet.decoding import Wanted
 from feeds.sources.parquet.filters import describe
 from feeds.sources.parquet.footer import BadFile, Footer, read_footers
 from feeds.sources.parquet.listing import Listing, list_files
+from feeds.sources.parquet.probe import statistics_of
 from feeds.sources.parquet.reader import Part, PoolReader
 from feeds.sources.parquet.snapshot import BAD, Snapshot, load_snapshot
 from feeds.storage.places import Stores
@@ -153,7 +154,8 @@ def _nulls(footer: Footer, name: str, folder_is_null: bool) -> int | None:
         elif pa.types.is_null(leaf.kind):
             total += group.num_rows
         elif group.num_rows:
-            statistics = group.column(leaf.columns[0]).statistics
+            index = leaf.columns[0]
+            statistics = statistics_of(footer.metadata, index, group.column(index))
             if statistics is None or not statistics.has_null_count:
                 return None
             total += statistics.null_count

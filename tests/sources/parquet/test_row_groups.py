@@ -74,6 +74,21 @@ def test_a_row_group_with_fewer_rows_than_it_declares_is_an_error(tmp_path, rows
         stored(feeds.read_parquet(tmp_path))
 
 
+def test_a_footer_damaged_at_any_byte_gives_rows_or_an_error_and_never_a_crash(tmp_path):
+    data = parquet_bytes({"id": [1, None], "word": ["a", "b"]}, store_schema=False)
+    length, errors = int.from_bytes(data[-8:-4], "little"), []
+    for place in range(len(data) - 8 - length, len(data) - 8):
+        damaged = data[:place] + bytes([data[place] ^ 2]) + data[place + 1 :]
+        try:
+            feed = feeds.read_parquet(write(tmp_path / "a.parquet", damaged))
+            source_of(feed).null_counts()
+            stored(feed)
+        except DataError as error:
+            errors.append(str(error))
+    assert all("a.parquet" in error for error in errors)
+    assert any("histogram size mismatch" in error for error in errors)  # pyarrow aborts on these
+
+
 def test_nesting_past_the_limit_is_refused(tmp_path):
     def nested(depth):
         return [nested(depth - 1)] if depth else 1
