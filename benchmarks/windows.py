@@ -38,6 +38,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.peaks: dict[int, tuple[int, str]] = {}  # resident bytes, shared pages included
+        self.most_own = 0  # of any process, sampled, without the node's one object store
         self._read: dict[int, int] = {}
         self._done = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
@@ -58,9 +59,11 @@ class Watch:
     def _sample(self) -> None:
         me = psutil.Process()
         for process in [me, *me.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error, OSError, IndexError):
+            with contextlib.suppress(psutil.Error, OSError, KeyError):
                 status = Path(f"/proc/{process.pid}/status").read_text()
-                peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+                sizes = {key: 1024 * int(n) for key, n in re.findall(r"(\w+):\s*(\d+) kB", status)}
+                peak = sizes["VmHWM"]
+                self.most_own = max(self.most_own, sizes["VmRSS"] - sizes["RssShmem"])
                 name = "driver" if process == me else process.name()
                 if peak > self.peaks.get(process.pid, (0, ""))[0]:
                     self.peaks[process.pid] = (peak, name)
@@ -74,7 +77,7 @@ def bands(side: int, tile: int) -> list[slice]:
 
 
 def write_raster(uri: str, side: int, tile: int) -> None:
-    axes = [tiledb.Dim(name, (0, side - 1), min(tile, side), dtype="int64") for name in "yx"]
+    axes = [tiledb.Dim(name, (0, side - 1), min(tile, side), dtype="int64") for name in "ij"]
     schema = tiledb.ArraySchema(tiledb.Domain(*axes), [tiledb.Attr("x", dtype="float32")])
     tiledb.Array.create(uri, schema)
     random = np.random.default_rng(0)
@@ -99,13 +102,14 @@ def cut_and_stitch(args: argparse.Namespace, folder: Path) -> None:
     write_raster(source, side, args.tile)
     stored = sum(path.stat().st_size for path in Path(source).rglob("*") if path.is_file())
     print(f"A float32 raster of {side:,} x {side:,} in tiles of {args.tile}: {stored / MB:,.0f} MB")
-    print(f"{WINDOW}, shuffled, on {args.ranks} ranks")
+    print(f"{WINDOW}, shuffled, on {args.ranks} ranks, with pools_ahead={args.pools_ahead}")
     feed = feeds.read_tiledb_windows(source, WINDOW).shuffle().batch(64, tail="pad")
     stitcher = feeds.Stitcher(WINDOW, (side, side), out=folder / "stitched")
     with local_ray():
         watch, task = Watch(), ray.remote(num_cpus=0)(copy_pieces)
         before, began = watch.bytes_read(), time.perf_counter()
-        ray.get([task.remote(loader, stitcher) for loader in feed.shards(args.ranks)])
+        loaders = feed.shards(args.ranks, pools_ahead=args.pools_ahead or None)
+        ray.get([task.remote(loader, stitcher) for loader in loaders])
         read, added = watch.bytes_read() - before, time.perf_counter()
         before = psutil.Process().io_counters().read_chars
         result = stitcher.result()
@@ -118,6 +122,7 @@ def cut_and_stitch(args: argparse.Namespace, folder: Path) -> None:
     )
     peaks = sorted(watch.peaks.values(), reverse=True)[:5]
     print("  peak memory   ", ", ".join(f"{peak / MB:,.0f} MB ({name})" for peak, name in peaks))
+    print(f"  less the store {watch.most_own / MB:,.0f} MB at most")
     print(f"  largest error  {largest_error(source, result, side, args.tile):.1e}")
 
 
@@ -142,7 +147,9 @@ def race(rounds: int) -> None:
         window = feeds.SlidingWindow((-1, -1, *size), stride, edge="nopad")
         for blend, mode in {"avg": "constant", "gaussian": "gaussian"}.items():
             monai = partial(sliding_window_inference, predictor=lambda x: x, overlap=0.5, mode=mode)
-            theirs = [partial(monai, x, size, batch) for batch in (1, 4, 32)]
+            # With one window a call, MONAI weights it in place, which would change the input.
+            batches = (1, 4, 32) if blend == "avg" else (4, 32)
+            theirs = [partial(monai, x, size, batch) for batch in batches]
             ours = partial(there_and_back, window, x, blend)
             for contestant in (ours, *theirs):
                 torch.testing.assert_close(contestant(), x)
@@ -157,6 +164,7 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=4, help="of the raster; 0 skips it")
     parser.add_argument("--tile", type=int, default=256, help="the side of the raster's tiles")
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--pools-ahead", type=int, default=2, help="0 lets the loader choose")
     parser.add_argument("--rounds", type=int, default=5, help="against MONAI; 0 skips it")
     args = parser.parse_args()
     if args.gigabytes > 0:

@@ -33,9 +33,9 @@ class Net(nn.Module):
         self.layers = nn.Sequential(
             nn.BatchNorm2d(channels, momentum=None),  # so that pixels may have any scale
             nn.Conv2d(channels, width, 3, padding=1),
-            nn.ReLU(),
+            nn.Tanh(),
             nn.Conv2d(width, width, 3, padding=2, dilation=2),
-            nn.ReLU(),
+            nn.Tanh(),
             nn.Conv2d(width, 1, 3, padding=4, dilation=4),
         )
 

@@ -52,7 +52,7 @@ class RasterSource(Source):
         self._pinned, self._window = snapshot.pinned, window
         self._metadata = _metadata(snapshot)
         refuse_half_stitched(uri, self._metadata)
-        self._features, tilings = self._pinned.read(_attributes_and_tiles)
+        self._features, tilings = self._pinned.read_once(_attributes_and_tiles)
         if (box := snapshot.box) is None:
             raise DataError(f"{uri} is empty: no cell was ever written to it. Write it first.")
         self._corner = tuple(first for first, _ in box)

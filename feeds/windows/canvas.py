@@ -127,15 +127,17 @@ class Canvas:
     def _accumulate(self, piece: Any, source: tuple[slice, ...], target: tuple[slice, ...]) -> None:
         total = self._total
         cells = arrays.as_dtype(piece[source], arrays.dtype_name(total))
-        if self._weights is not None:
-            cells = cells * self._weights[source]
+        weights = None if self._weights is None else self._weights[source]
         if getattr(cells, "requires_grad", False):
             # The backward of adding into a view would copy the whole canvas for every piece.
-            places = np.ix_(*(np.arange(span.start, span.stop) for span in target))
-            total.index_put_([arrays.like(at, total) for at in places], cells, accumulate=True)
+            ranges = np.ix_(*(np.arange(span.start, span.stop) for span in target))
+            places = [arrays.like(at, total) for at in ranges]
+            total.index_put_(places, cells if weights is None else cells * weights, accumulate=True)
+        elif weights is not None and arrays.is_tensor(total):
+            total[target].addcmul_(cells, weights)
         else:
             view = total[target]
-            view += cells
+            view += cells if weights is None else cells * weights
 
     def _factor(self, values: Array, axis: int) -> Any:
         """One number for each cell of an axis, ready to broadcast."""
