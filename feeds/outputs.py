@@ -80,10 +80,11 @@ class Outputs:
 
     def peek(self) -> dict[str, Any]:
         """The first batch, or 8 rows if there is no batch size. It runs in this process."""
-        feed = Outputs(replace(self._recipe, batching=self._recipe.batching or Batching(size=8)))
-        with feed.loader(local=True, distributed=False, device="cpu", prefetch=1) as loader:
-            batch: dict[str, Any] = next(iter(loader))
-            return batch
+        from feeds.loader.direct import Direct
+
+        direct = Direct(replace(self._recipe, batching=self._recipe.batching or Batching(size=8)))
+        batch: dict[str, Any] = next(direct.batches(direct.slabs())).batches[0]
+        return batch
 
     @property
     def schema(self) -> Schema:

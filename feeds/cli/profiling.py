@@ -1,25 +1,16 @@
 """`feeds profile`: the tasks and the loader in turn, on one thread, with a clock on each."""
 
 import math
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
-from feeds.engine.orders import LocalServer, Slab
+from feeds.engine.orders import Slab
 from feeds.engine.slabs import Key
 from feeds.feed import Feed
-from feeds.loader.batches import BatchMaker
-from feeds.loader.conveyor import cutting_for
-from feeds.loader.devices import Host
-from feeds.loader.making import make_order
-from feeds.loader.options import Options
-from feeds.loader.shares import shares
-from feeds.loader.steps import steps
-from feeds.plan.cursor import Cursor
-from feeds.plan.dealing import Seating
+from feeds.loader.direct import Direct
 from feeds.tally import Tally
 
 DEFAULT_BATCH = 256
@@ -50,17 +41,14 @@ class _Clocked:
 def profile(feed: Feed, seconds: float, step_time: float | None, ranks: int) -> Report:
     recipe = (feed if feed._recipe.batching else feed.batch(DEFAULT_BATCH))._recipe
     assert recipe.batching
-    options, alone, layout = Options(local=True), Seating(1, 1), recipe.default_layout()
-    order = make_order(recipe, options, alone)
-    server = LocalServer(order)
-    server.reading(layout, threading.Event())(Key(0, 0, 0))  # imports, counting, building classes
-    tasks = _Clocked(server.reading(layout, threading.Event()))
-    make = BatchMaker(Host(), as_tuple=None, sparse=False)
+    direct = Direct(recipe)
+    direct.slabs()(Key(0, 0, 0))  # imports, counting passes and building classes are not timed
+    tasks = _Clocked(direct.slabs())
     began, rows, batches = time.perf_counter(), 0, 0
-    for some in steps(shares(tasks, Cursor(), alone, 0), Cursor(), cutting_for(order, options, 0)):
-        batches += len(make(some).batches)
-        rows += sum(some.sizes)
-        if some.ends_epoch or time.perf_counter() - began > seconds:
+    for ready in direct.batches(tasks):
+        batches += len(ready.batches)
+        rows += sum(ready.steps.sizes)
+        if ready.steps.ends_epoch or time.perf_counter() - began > seconds:
             break
     in_loader = (time.perf_counter() - began - tasks.seconds) / rows  # seconds a row
     per_row = {name: spent / tasks.rows for name, spent in tasks.tally.seconds.items()}

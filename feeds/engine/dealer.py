@@ -75,7 +75,7 @@ class Dealer:
             return found.refs
         if stream.error:
             self._detach(rank)  # so that another try starts afresh
-        return stream.error or Waiting(stream.needs, started=stream.has_started)
+        return stream.error or stream.cause_of_wait()
 
     async def lost(self, block: str) -> None:
         """Ends any read that still deals a block which Ray could not bring back."""

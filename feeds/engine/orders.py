@@ -39,7 +39,7 @@ class Waiting:
     """Why the dealer has no slab yet."""
 
     needs: Needs | None  # None while it plans
-    started: bool
+    started: bool  # whether the task that the rank waits for has had a CPU
 
 
 class Stopped(Exception):

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from feeds.engine import cluster
+from feeds.engine.orders import Waiting
 from feeds.engine.passes import task_failure
 from feeds.engine.program import Program
 from feeds.engine.ray_data import Execution, Output
@@ -54,10 +55,9 @@ class Stream:
             partial(loop.call_soon_threadsafe, self._receive),
         )
 
-    @property
-    def has_started(self) -> bool:
-        """Whether the task that the lead waits for has had a CPU."""
-        return self._started >= self._lead_ticket
+    def cause_of_wait(self) -> Waiting:
+        is_planned = self._lead_ticket in self._pools
+        return Waiting(self.needs if is_planned else None, self._started >= self._lead_ticket)
 
     def ask(self, rank: int, key: Key) -> None:
         before = self.shelf.lead

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from functools import partial
 
 from feeds.engine.orders import Order, Server
 from feeds.loader.batches import BatchMaker, Ready
@@ -31,20 +32,11 @@ class Conveyor:
         layout: Layout,
         cursor: Cursor,
     ) -> None:
-        batches, nbytes = _limits(options)
-        cutting = cutting_for(order, options, rank)
         self._stop = threading.Event()
         own = _own_shares(server, layout, cursor, rank, self._stop)
         self._shares = Prefetch(own, lambda _: 1, self._stop)
-        self._batches = Prefetch(
-            map(make, steps(self._shares, cursor, cutting)),
-            # However large batches are, two wait, unless the user has set a limit.
-            lambda ready: max(
-                max(len(ready.batches), 1) / batches,
-                min(ready.nbytes / nbytes, 1 if options.prefetch_bytes else 0.5),
-            ),
-            self._stop,
-        )
+        cut = steps(self._shares, cursor, cutting_for(order, options, rank))
+        self._batches = Prefetch(map(make, cut), partial(_share_of_prefetch, options), self._stop)
 
     def next(self) -> Ready:
         return next(self._batches)
@@ -74,6 +66,15 @@ def _limits(options: Options) -> tuple[int, int]:
     """The batches that may wait, and their bytes."""
     batches = PREFETCH_BATCHES if options.prefetch is None else max(options.prefetch, 1)
     return batches, options.prefetch_bytes or (2**62 if options.prefetch else PREFETCH_BYTES)
+
+
+def _share_of_prefetch(options: Options, ready: Ready) -> float:
+    batches, nbytes = _limits(options)
+    return max(
+        len(ready.batches) / batches,
+        min(ready.nbytes / nbytes, 1 if options.prefetch_bytes else 0.5),  # two, however large
+        0.5 * ready.steps.ends_epoch,  # or a small feed would be read hundreds of epochs ahead
+    )
 
 
 def _own_shares(

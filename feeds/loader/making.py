@@ -30,7 +30,7 @@ def make_loader(recipe: Recipe, options: Options, *, distributed: bool) -> Loade
 
         if options.device is None:
             options = replace(options, device=ray.train.torch.get_device())
-        if distributed:
+        if distributed and ray.train.get_context().get_world_size() > 1:
             rank, seating, name = _seat_in_ray_train()
     loader = _loader(make_order(recipe, options, seating), options, rank, name, None)
     loader._open()  # the dealer boots while the caller builds its model

@@ -170,3 +170,12 @@ def test_a_trainer_that_is_kept_waiting_is_told_why_once(monkeypatch):
     with pytest.warns(feeds.FeedWarning, match=r"50% of the time.*75%.*map\(decode\)") as caught:
         train()
     assert len(caught) == 1
+
+
+def test_a_small_feed_is_read_only_a_few_epochs_ahead():
+    calls = []
+    with (
+        ids().map(lambda columns: calls.append(1) or columns).batch(10).loader(local=True) as loader
+    ):
+        ahead = [len(calls) - epoch for epoch in range(200) for _ in loader]
+    assert max(ahead) <= 6
