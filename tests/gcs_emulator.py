@@ -53,12 +53,13 @@ class Faults:
     failures: tuple[str, ...] = ALL_FAILURES
     message: str = "Injected fault."
     only: str = ""  # faults hit only requests whose "METHOD /path?query" holds this
+    bytes_per_second: int = 0  # of each reply; 0 for no limit
     page_size: int = 1000
 
 
 @dataclass
 class Traffic:
-    requests: list[str] = field(default_factory=list)  # "METHOD /path?query", unquoted
+    requests: list[str] = field(default_factory=list)  # "METHOD /path?query range", unquoted
     downloads: Counter[str] = field(default_factory=Counter)  # bytes by "bucket/name"
     failures: Counter[str] = field(default_factory=Counter)
 
@@ -144,7 +145,9 @@ class _Proxy(RequestHandler):  # type: ignore[misc]
     wfile: Any
 
     def _serve(self) -> None:
-        wait, failure = self.server.fate(f"{self.command} {unquote(self.path)}")
+        wait, failure = self.server.fate(
+            f"{self.command} {unquote(self.path)} {self.headers.get('Range', '')}".strip()
+        )
         body = self._body()
         time.sleep(wait)
         if failure == "silence":
@@ -155,8 +158,12 @@ class _Proxy(RequestHandler):  # type: ignore[misc]
             reply = [] if failure in ("reset", "silence") else self._answer(body)
         if failure == "cut":
             reply[-1] = reply[-1][: len(reply[-1]) // 2]
+        rate = self.server.faults.bytes_per_second
         for part in [] if failure == "lost" else reply:
-            self.wfile.write(part)
+            step = max(int(rate / 50), 1) if rate else max(len(part), 1)
+            for start in range(0, len(part), step):
+                self.wfile.write(memoryview(part)[start : start + step])
+                time.sleep(0.02 if rate else 0)
         if failure == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         if failure and not failure.isdigit():

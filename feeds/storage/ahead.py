@@ -1,7 +1,7 @@
 """Starting reads before their results are needed."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from itertools import islice
 from typing import TypeVar
@@ -10,6 +10,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 READS_AHEAD = 48
+
+
+def made_ahead(items: Iterable[T]) -> Iterator[T]:
+    """The same items, each taken from `items` a while before it is yielded."""
+    rest = iter(items)
+    made = deque(islice(rest, READS_AHEAD))
+    while made:
+        yield made.popleft()
+        made.extend(islice(rest, 1))
 
 
 def read_ahead(

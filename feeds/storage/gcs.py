@@ -70,9 +70,8 @@ class GcsStore(Store):
                 "name": name,
                 "ifGenerationMatch": None if replace else 0,
             },
-            headers={"Content-Type": "application/octet-stream"},
-            data=bytes(data),
-            expected_bytes=len(data),
+            headers={"Content-Type": "application/octet-stream", "Content-Length": str(len(data))},
+            data=memoryview(data).cast("B"),
         )
         status = self._send(request).result().status
         if status == 404:
@@ -155,7 +154,6 @@ class GcsStore(Store):
             path=f"/download{_object_path(file.path)}",
             params={"alt": "media", "generation": file.version},
             headers={"Range": f"bytes={start}-{stop - 1}"},
-            expected_bytes=stop - start,
         )
         status, headers, body = await client.send(request, self._patience)
         if (

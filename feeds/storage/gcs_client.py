@@ -6,7 +6,6 @@ they wait a second or more, give up after six tries, and wait a minute for a sta
 
 import asyncio
 import inspect
-import io
 import json
 import math
 import os
@@ -15,7 +14,7 @@ import re
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,7 +29,8 @@ from feeds.storage.base import StorageError
 
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 8.0
-SLOW_BYTES_PER_SECOND = 4 << 20  # a large body has this much longer before it counts as stalled
+STALLED_BYTES_PER_SECOND = 16 << 10
+UPLOAD_BLOCK = 64 << 10
 WARNING_SECONDS = 15
 IN_FLIGHT = 48  # below the session's 100 connections, so that repeats of stalled requests get one
 READ_BUFFER = 4 << 20
@@ -56,8 +56,7 @@ class Request:
     method: str = "GET"
     params: Mapping[str, object] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
-    data: Any = None
-    expected_bytes: int = 0
+    data: memoryview | None = None
 
 
 class Reply(NamedTuple):
@@ -68,6 +67,24 @@ class Reply(NamedTuple):
 
 class _PassingFault(Exception):
     """Its text is safe to show."""
+
+
+class _Progress:
+    """The bytes that a request's tries have moved, which tell a slow link from a stall."""
+
+    nbytes = 0
+
+    async def sending(self, data: memoryview) -> AsyncIterator[memoryview]:
+        for start in range(0, len(data), UPLOAD_BLOCK):
+            yield data[start : start + UPLOAD_BLOCK]
+            self.nbytes += UPLOAD_BLOCK
+
+    async def receive(self, content: aiohttp.StreamReader) -> bytes:
+        pieces = []
+        async for piece, _ in content.iter_chunks():
+            pieces.append(piece)
+            self.nbytes += len(piece)
+        return b"".join(pieces)
 
 
 def check_options(options: Mapping[str, Any]) -> None:
@@ -100,15 +117,14 @@ class Client:
     async def send(self, request: Request, patience: Patience) -> Reply:
         """Retries with back-off. A stalled try keeps running beside the next; the first wins."""
         async with self._slots:
-            began, pause = time.monotonic(), FIRST_PAUSE
-            stall = patience.stall + request.expected_bytes / SLOW_BYTES_PER_SECOND
+            began, pause, stall = time.monotonic(), FIRST_PAUSE, patience.stall
             tries: set[asyncio.Task[Reply]] = set()
+            progress = _Progress()
             try:
                 while (left := began + patience.deadline - time.monotonic()) > 0:
-                    tries.add(asyncio.create_task(self._try(request)))
-                    done, tries = await asyncio.wait(
-                        tries, timeout=min(stall, left), return_when=asyncio.FIRST_COMPLETED
-                    )
+                    tries.add(asyncio.create_task(self._try(request, progress)))
+                    done = await _first_done(tries, progress, min(stall, left))
+                    tries -= done
                     faults = [task.exception() for task in done]
                     for task in done:
                         if not isinstance(task.exception(), _PassingFault):
@@ -130,7 +146,7 @@ class Client:
             "network and the bucket's quota, or set FEEDS_GCS_DEADLINE to wait longer."
         )
 
-    async def _try(self, request: Request) -> Reply:
+    async def _try(self, request: Request, progress: _Progress) -> Reply:
         params = {name: str(value) for name, value in request.params.items() if value is not None}
         if payer := self._fs.requester_pays:
             params["userProject"] = payer if isinstance(payer, str) else self._fs.project
@@ -142,11 +158,12 @@ class Client:
                 self.endpoint + request.path,
                 params=params,
                 headers=headers,
-                data=None if request.data is None else io.BytesIO(request.data),
+                data=None if request.data is None else progress.sending(request.data),
                 timeout=aiohttp.ClientTimeout(),
                 read_bufsize=READ_BUFFER,
             ) as response:
-                reply = Reply(response.status, response.headers, await response.read())
+                body = await progress.receive(response.content)
+                reply = Reply(response.status, response.headers, body)
         except aiohttp.InvalidURL:
             raise StorageError("The GCS endpoint is not a URL such as http://host:port.") from None
         except (aiohttp.ClientError, OSError) as error:
@@ -202,6 +219,17 @@ class Client:
             with suppress(FeedWarning):  # even where warnings are errors, the request goes on
                 text = f"Still trying {request.subject}: {reason}."
                 warnings.warn(text, FeedWarning, stacklevel=1)
+
+
+async def _first_done(
+    tries: set[asyncio.Task[Reply]], progress: _Progress, stall: float
+) -> set[asyncio.Task[Reply]]:
+    """The tries that ended; none if they have all stalled."""
+    while True:
+        before = progress.nbytes
+        done, _ = await asyncio.wait(tries, timeout=stall, return_when=asyncio.FIRST_COMPLETED)
+        if done or progress.nbytes - before < STALLED_BYTES_PER_SECOND * stall:
+            return done
 
 
 def _promised_bytes(reply: Reply) -> int:

@@ -2,6 +2,8 @@
 
 import datetime
 import logging
+import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -91,6 +93,18 @@ def test_a_link_slower_than_the_stall_limit_still_delivers(gcs, url, monkeypatch
         assert stored(feed)["id"] == list(range(200))
 
 
+def test_a_slow_body_that_keeps_coming_is_not_asked_for_again(gcs, monkeypatch):
+    monkeypatch.setenv("FEEDS_GCS_STALL", "1")
+    monkeypatch.setenv("FEEDS_GCS_DEADLINE", "1.2")
+    file, values = f"{gcs.bucket()}/a.parquet", np.random.default_rng(0).random(100_000)
+    gcs.put(file, parquet_bytes({"x": values}, use_dictionary=False))
+    feed = feeds.read_parquet(file, storage_options=gcs.options)
+    gcs.traffic()
+    with gcs.faults(bytes_per_second=550_000):
+        assert stored(feed)["x"] == values.tolist()
+    assert gcs.traffic().data_bytes < 1.1 * values.nbytes
+
+
 @pytest.mark.parametrize(
     ("failure", "reason"), [("503", "answered 503"), ("cut", "connection"), ("silence", "no reply")]
 )
@@ -166,6 +180,20 @@ def test_two_columns_of_fifty_fetch_little_more_than_their_bytes(gcs, tmp_path):
     assert sum(len(rows) for _, rows in pieces(feed, columns=["c7", "c30"], tally=tally)) == 20_000
     assert wanted <= gcs.traffic().data_bytes < 1.5 * wanted
     assert tally.bytes_read == wanted
+
+
+def test_whole_rows_are_asked_for_without_waiting_for_the_footer(gcs, folder):
+    feed = feeds.read_parquet(gcs.upload(folder), storage_options=gcs.options)
+    gcs.traffic()
+    with gcs.faults(fail_every=1, failures=("503",)):
+        reading = threading.Thread(target=stored, args=(feed,))
+        reading.start()
+        ranges, deadline = set(), time.monotonic() + 20
+        while len(ranges) < 24 and time.monotonic() < deadline:
+            time.sleep(0.02)
+            ranges |= set(gcs.traffic().requests)
+    reading.join()
+    assert len(ranges) == 24  # each file's footer and its data, before any has come
 
 
 def test_tiny_row_groups_share_a_request(gcs):

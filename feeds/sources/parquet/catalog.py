@@ -20,12 +20,13 @@ from feeds.sources.parquet.layout import Layout
 from feeds.sources.parquet.listing import Listing
 from feeds.sources.parquet.partitions import Partitions, Values, find_partitions
 from feeds.sources.parquet.probe import check_records
-from feeds.storage.base import File
+from feeds.storage.base import File, Range
 from feeds.storage.places import Stores
 
 FILTERED_ROWS = "filter="
 FILTERED_FILES = "files that filter= ruled out"
 BAD_FILES = "unreadable files"
+MAX_SPREAD = 1.1
 
 
 class Pinned(NamedTuple):
@@ -47,7 +48,7 @@ class Choices:
 @dataclass
 class Catalog:
     files: list[Pinned] = field(default_factory=list)
-    chunks: Array = field(default_factory=lambda: np.zeros((0, 4), np.int64))  # see _chunks_of
+    chunks: Array = field(default_factory=lambda: np.zeros((0, 6), np.int64))  # see _chunks_of
     columns: dict[str, Column] = field(default_factory=dict)
     row_filter: RowFilter | None = None
     dropped: Counter[str] = field(default_factory=Counter)
@@ -194,10 +195,23 @@ class _Kind:
 
 
 def _chunks_of(footer: Footer, file: int, columns: list[int]) -> Array:
-    """(file, row group, rows, decoded bytes) for each row group that has rows."""
+    """(file, row group, rows, decoded bytes, start, stop) for each row group that has rows."""
     groups = (footer.group(number, columns) for number in range(footer.metadata.num_row_groups))
-    chunks = [(file, n, g.rows, max(g.nbytes, g.rows)) for n, g in enumerate(groups) if g.rows]
-    return np.array(chunks, np.int64).reshape(-1, 4)
+    chunks = [
+        (file, number, group.rows, max(group.nbytes, group.rows), *_one_range(group.ranges))
+        for number, group in enumerate(groups)
+        if group.rows
+    ]
+    return np.array(chunks, np.int64).reshape(-1, 6)
+
+
+def _one_range(ranges: list[Range]) -> Range:
+    """A range that holds these and little else, or (0, 0)."""
+    if not ranges:
+        return 0, 0
+    starts, stops = zip(*ranges, strict=True)
+    is_tight = max(stops) - min(starts) <= MAX_SPREAD * (sum(stops) - sum(starts))
+    return (min(starts), max(stops)) if is_tight else (0, 0)
 
 
 def _in_matching_folders(

@@ -62,12 +62,17 @@ def mentioned(expression: pc.Expression | None, columns: Mapping[str, Column]) -
     if expression is None:
         return {}
     text = str(expression)
-    return {name: column for name, column in columns.items() if column.path[-1] in text}
+    return {n: c for n, c in columns.items() if n in text or f"Name({c.path[-1]})" in text}
 
 
 def bind(expression: pc.Expression, columns: Mapping[str, Column]) -> RowFilter:
     """Finds the columns that the expression reads, as those that it fails without."""
     text = str(expression)
+    for name in re.findall(r"is_(?:null|valid)\(([^,()]+)[,)]", text):
+        if name not in columns and any(column.path[0] == name for column in columns.values()):
+            raise RecipeError(
+                f"read_parquet: filter tests the struct {name!r}. Test a field of it."
+            )
     likely = mentioned(expression, columns)
     empty = {name: pa.nulls(0, column.kind) for name, column in likely.items()}
     # A struct's field is field("a", "b") to pyarrow, and "a.b" everywhere else in a feed.

@@ -24,7 +24,7 @@ class Listing:
         return path.removeprefix(joined(self.root, "")) if self.root else path
 
 
-def list_files(paths: Sequence[str], stores: Stores) -> Listing:
+def list_files(paths: Sequence[str], stores: Stores, *, skip_unfinished: bool = False) -> Listing:
     found: dict[str, File] = {}
     named, roots = set(), []
     for path, file in read_ahead(dict.fromkeys(paths), lambda path: stores[path].stat(path)):
@@ -34,7 +34,7 @@ def list_files(paths: Sequence[str], stores: Stores) -> Listing:
             named.add(path)
             roots.append(parent(path))
         else:
-            root, files = _expanded(stores[path], path)
+            root, files = _expanded(stores[path], path, skip_unfinished)
             found |= {file.path: file for file in files}
             roots.append(root)
     order = sorted(found, key=patterns.natural_order)
@@ -109,7 +109,7 @@ def _logs_in(store: Store, folder: str) -> Iterable[str]:
             return
 
 
-def _expanded(store: Store, path: str) -> tuple[str, list[File]]:
+def _expanded(store: Store, path: str, skip_unfinished: bool) -> tuple[str, list[File]]:
     root, pattern = _root_and_pattern(store, path)
     listed = walk(store, root, pattern)
     if pattern and (own := store.stat(joined(root, marker.NAME)).result()):
@@ -118,8 +118,18 @@ def _expanded(store: Store, path: str) -> tuple[str, list[File]]:
     refuse_tables(store, root, listed, files)
     for name, file in listed.items():
         *folders, last = name.split("/")
-        if last == marker.NAME and patterns.matches(pattern, folders, folder=True):
-            _apply_marker(store, file.path, name.removesuffix(marker.NAME), pattern, files)
+        if last != marker.NAME or not patterns.matches(pattern, folders, folder=True):
+            continue
+        if (found := marker.read_marker(store, file.path)) is None:
+            continue
+        folder = name.removesuffix(marker.NAME)
+        is_refused = not found.complete and not skip_unfinished
+        if is_refused and (not pattern or any(other.startswith(folder) for other in files)):
+            raise DataError(
+                f"{parent(file.path)} is still being written, or its writing was interrupted. Wait "
+                "for it, or write it again with overwrite=True."
+            )
+        _apply_marker(found, file.path, folder, pattern, files)
     if not files:
         raise _nothing_found(store, path, root, pattern, list(listed))
     return root, list(files.values())
@@ -136,17 +146,9 @@ def _root_and_pattern(store: Store, path: str) -> tuple[str, list[str]]:
 
 
 def _apply_marker(
-    store: Store, path: str, folder: str, pattern: Sequence[str], files: dict[str, File]
+    found: marker.Marker, path: str, folder: str, pattern: Sequence[str], files: dict[str, File]
 ) -> None:
-    if (found := marker.read_marker(store, path)) is None:
-        return
-    inside = [name for name in files if name.startswith(folder)]
-    if not found.complete and (inside or not pattern):
-        raise DataError(
-            f"{parent(path)} is still being written, or its writing was interrupted. Wait for it, "
-            "or write it again with overwrite=True."
-        )
-    for name in inside:
+    for name in [name for name in files if name.startswith(folder)]:
         if found.hides(name.removeprefix(folder)):
             del files[name]
     for name in found.files:

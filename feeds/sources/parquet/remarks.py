@@ -19,7 +19,7 @@ def urgent_remarks(catalog: Catalog) -> Iterator[str]:
         reasons = [f"{bad.path} ({bad.reason})" for bad in catalog.bad]
         yield f"Left out {len(reasons):,} unreadable file(s): {_some(reasons, 20)}."
     if len(catalog.chunks) and catalog.chunks[:, 3].max() > HUGE_CHUNK_BYTES:
-        file, _, rows, nbytes = catalog.chunks[catalog.chunks[:, 3].argmax()].tolist()
+        file, _, rows, nbytes = catalog.chunks[catalog.chunks[:, 3].argmax(), :4].tolist()
         yield (
             f"{catalog.files[file].file.path} has a row group of about {nbytes >> 20:,} MB. One "
             "task reads it, and shuffle mixes only nearby parts of it. For speed and a better "

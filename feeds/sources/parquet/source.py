@@ -15,7 +15,7 @@ from feeds.sources.parquet.catalog import Catalog, Choices, build_catalog
 from feeds.sources.parquet.columns import chosen_schema
 from feeds.sources.parquet.decoding import Wanted
 from feeds.sources.parquet.filters import describe
-from feeds.sources.parquet.footer import BadFile, Footer, read_footers
+from feeds.sources.parquet.footer import BadFile, Footer, Group, read_footers
 from feeds.sources.parquet.listing import Listing, list_files
 from feeds.sources.parquet.probe import statistics_of
 from feeds.sources.parquet.reader import Part, PoolReader
@@ -28,9 +28,7 @@ class ParquetSource(Source):
         self, paths: Sequence[str], stores: Stores, choices: Choices, snapshot: str | None
     ) -> None:
         self._stores = stores
-        self._catalog, self._newer_files = _open(
-            list_files(paths, stores), stores, choices, snapshot
-        )
+        self._catalog, self._newer_files = _open(paths, stores, choices, snapshot)
         self.schema = chosen_schema(self._catalog.columns, choices.columns)
         self.manifest = _manifest(self._catalog)
         shown = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
@@ -51,12 +49,11 @@ class ParquetSource(Source):
             if problem := catalog.columns[name].problem:
                 raise DataError(problem)
         places: dict[int, int] = {}
-        parts = [
-            Part(places.setdefault(file, len(places)), group, span.limit)
-            for span, (file, group) in zip(
-                spans, catalog.chunks[[span.chunk for span in spans], :2].tolist(), strict=True
-            )
-        ]
+        reads_all = self.schema.keys() <= set(needed)
+        chunks, parts = catalog.chunks[[span.chunk for span in spans]].tolist(), []
+        for span, (file, number, rows, nbytes, start, stop) in zip(spans, chunks, strict=True):
+            known = Group(rows, nbytes, [(start, stop)]) if reads_all and stop else None
+            parts.append(Part(places.setdefault(file, len(places)), number, span.limit, known))
         kinds = {name: catalog.columns[name].kind for name in needed}
         wanted = Wanted(tuple(columns), kinds, catalog.row_filter)
         return PoolReader([catalog.files[file] for file in places], parts, wanted, self._stores)
@@ -97,17 +94,19 @@ class ParquetSource(Source):
 
 
 def _open(
-    listing: Listing, stores: Stores, choices: Choices, snapshot: str | None
+    paths: Sequence[str], stores: Stores, choices: Choices, snapshot: str | None
 ) -> tuple[Catalog, int]:
     """The catalog, and how many files the snapshot leaves out."""
     saved = load_snapshot(stores[snapshot], snapshot) if snapshot else None
     if saved is None:
+        listing = list_files(paths, stores)
         catalog = build_catalog(listing, stores, choices, set())
         chosen_schema(catalog.columns, choices.columns)  # a call that fails leaves no snapshot
         if not snapshot or _snapshot(snapshot, listing, catalog).save(stores[snapshot]):
             return catalog, 0
         if (saved := load_snapshot(stores[snapshot], snapshot)) is None:
             raise DataError(f"Cannot write the snapshot {snapshot}: something else has its name.")
+    listing = list_files(paths, stores, skip_unfinished=True)  # later than the snapshot's own
     pinned, digests = saved.restrict(listing)
     skipped = {path for path, digest in digests.items() if digest == BAD}
     catalog = build_catalog(pinned, stores, choices, skipped)

@@ -163,6 +163,7 @@ def test_struct_fields_lists_and_the_list_form_can_be_filtered_on(tmp_path):
         (pc.field("lable") == 1, "column 'lable'.*Did you mean 'label'"),
         (pc.field("s", "b") == 1, r"column 's\.b'"),
         (pc.field("label") == "cat", "cannot apply filter.*int64, string"),
+        (pc.field("s").is_null() | (pc.field("s", "a") == 1), "tests the struct 's'"),
         (pc.field("label") + 1, "not true or false"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 
 import feeds
 from feeds import DataError, FeedWarning, StateError
+from feeds.sources.parquet.marker import Marker
 from tests.parquet_files import parquet_bytes, source_of, stored, write
 from tests.reading import batches
 
@@ -38,6 +39,7 @@ def test_a_grown_folder_resumes_exactly_with_a_snapshot(data, tmp_path):
     state, rest = interrupted(loader(data, snapshot=snapshot))
     write(data / "p=007" / "a.parquet", {"id": ["text"], "more": [1]})
     write(data / "p=1" / "unfinished.parquet", b"PAR1")
+    write(data / "p=4" / "_feeds.json", Marker(complete=False).to_bytes())
     resumed = loader(data, snapshot=snapshot)
     resumed.load_state_dict(state)
     assert batches(resumed) == rest
@@ -131,7 +133,7 @@ def test_the_version_1_samples_open_and_newer_versions_are_refused(tmp_path):
     feed = feeds.read_parquet(folder, snapshot=snapshot)
     assert stored(feed) == expected
     assert source_of(feed).manifest.identity == "e630e78dd15cb0110832317b"  # saved states hold it
-    for file in (snapshot, folder / "_feeds.json"):
+    for file in (folder / "_feeds.json", snapshot):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"version": 2}))
         with pytest.raises(feeds.FeedError, match=rf"{file.name} has format version 2.*Upgrade"):
             feeds.read_parquet(folder, snapshot=snapshot)
