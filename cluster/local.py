@@ -150,7 +150,6 @@ def head(
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_worker_niceness": "0",  # many nodes share few cores
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",
         "RAY_health_check_timeout_ms": "30000",
         "RAY_worker_register_timeout_seconds": "300",
         **(env or {}),

@@ -33,9 +33,9 @@ def say(text):
 
 @pytest.fixture(scope="module")
 def head():
-    with local.autoscaling_cluster(
-        data_nodes=2, gpu_nodes=4, idle_seconds=20, env=TOKEN
-    ) as running:
+    # After a node dies, Ray Train may first wait this long for the workers that it had.
+    env = TOKEN | {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "20"}
+    with local.autoscaling_cluster(data_nodes=2, gpu_nodes=4, idle_seconds=45, env=env) as running:
         yield running
 
 
@@ -108,6 +108,12 @@ class Run:
         tensors = load_file(latest_checkpoint(self.folder / "run") / "checkpoint.safetensors")
         return {name.removeprefix("model/"): tensor.clone() for name, tensor in tensors.items()}
 
+    def has_committed(self, steps):
+        try:
+            return bool(self.committed()["ranks_of_step"][steps - 1])
+        except (FileNotFoundError, json.JSONDecodeError):  # Ray Train is still recording it
+            return False
+
     def finish(self):
         self.allow(STEPS)
         assert self.process.wait() == 0, self.log.read_text()
@@ -129,29 +135,21 @@ def undisturbed(head, tmp_path_factory):
     return facts
 
 
-def test_the_cluster_grows_from_zero_for_a_job_and_shrinks_back(head, undisturbed):
-    assert undisturbed["before"] == {"data": 0, "train": 0}
-    assert undisturbed["during"] == {"data": 2, "train": 2}
-    assert undisturbed["model"]["times_seen"].tolist() == [1] * ROWS
-    say("the job has ended")
-    wait_for(lambda: workers(head) == {"data": 0, "train": 0}, lambda: listed(head, "actors"))
-    say(f"after the job: {workers(head)}")
-
-
 def test_reads_run_on_data_nodes_and_dealers_on_the_head(undisturbed):
     assert undisturbed["readers"] == {"read-on-data"}
     assert {role for name, role in undisturbed["actors"] if name == "Dealer"} == {"head"}
     assert [name for name, role in undisturbed["actors"] if role == "data"] == []
 
 
-def test_nothing_that_is_killed_changes_the_committed_steps(head, undisturbed, tmp_path):
+def test_nothing_that_is_killed_changes_the_committed_steps(head, undisturbed, tmp_path, request):
     wanted = undisturbed["model"]
     run = Run(head, tmp_path, workers="1:2")
+    request.addfinalizer(lambda: run.allow(STEPS))  # or a failure would leave it holding its nodes
 
     def check(event, step, ranks):
         run.reach(step, ranks)
         steps = step - step % 20
-        wait_for(lambda: run.committed()["ranks_of_step"][steps - 1], run.log.read_text)
+        wait_for(lambda: run.has_committed(steps), run.log.read_text)
         got, is_due = run.committed(), wanted["step_of_id"] < steps
         assert torch.equal(got["times_seen"], is_due.long())
         assert torch.equal(got["step_of_id"][is_due], wanted["step_of_id"][is_due])
@@ -204,6 +202,15 @@ def test_a_node_pulls_at_most_twice_its_ranks_share(head, tmp_path):
     say(f"pulled over used, on 4 nodes: {[round(n['pulled'] / n['used'], 2) for n in nodes]}")
     assert sum(node["used"] for node in nodes) == columns.nbytes
     assert all(node["used"] / 2 < node["pulled"] <= 2 * node["used"] for node in nodes)
+
+
+def test_the_cluster_grows_from_zero_for_a_job_and_shrinks_back(head, undisturbed):
+    assert undisturbed["before"] == {"data": 0, "train": 0}
+    assert undisturbed["during"] == {"data": 2, "train": 2}
+    assert undisturbed["model"]["times_seen"].tolist() == [1] * ROWS
+    say(f"the jobs have ended: {workers(head)}")
+    wait_for(lambda: workers(head) == {"data": 0, "train": 0}, lambda: listed(head, "actors"))
+    say(f"later: {workers(head)}")
 
 
 def test_declared_dependencies_are_set_up_for_a_job(head, tmp_path):

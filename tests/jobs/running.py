@@ -49,7 +49,6 @@ def run_job(job, *args, storage=None, check=True, env=None, timeout=220):
     shared = {
         "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # a checkpoint waits for the next check
-        "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300",  # for a busy machine
     }
     try:
         ended = subprocess.run(
