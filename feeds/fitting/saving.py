@@ -43,12 +43,14 @@ def loading(kind: str, path: Location, options: StorageOptions) -> Iterator[dict
     if found != f"feeds.{kind}":
         holds = f" It holds a {found!r:.40}." if found else ""
         raise StateError(f"{name} was not written by {kind.title()}.save.{holds}")
-    if saved.get("version") != VERSION:
+    if type(version := saved.get("version")) is int and version > VERSION:
         raise StateError(
-            f"{name} has format version {saved.get('version')!r:.40}, and this release reads "
-            f"version {VERSION}. Upgrade feeds."
+            f"{name} has format version {version}, and this release reads version {VERSION}. "
+            "Upgrade feeds."
         )
     try:
+        if version != VERSION:
+            raise ValueError(f"{version!r:.40} is not a format version")
         yield saved
     except (RecipeError, AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise StateError(f"{name} is damaged ({error!r}). Fit and save the {kind} again.") from None

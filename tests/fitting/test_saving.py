@@ -64,6 +64,7 @@ def test_a_newer_version_is_refused(kind, tmp_path):
     [
         ("vocab", {"entries": ["a"]}),
         ("vocab", {"entries": None}),
+        ("vocab", {"version": "1"}),
         ("vocab", {"tokens": "os.system"}),
         ("scaler", {"std": {"age": 1}}),
         ("scaler", {"mean": {"age": "old", "xy": [1, 2]}}),

@@ -96,10 +96,10 @@ def test_cast_and_fill_null_may_follow(length):
 
 def test_max_length_cuts_rows_and_leaves_the_width_to_the_batch():
     feed = feeds.from_columns({"x": [[1], [2, 3], [4, 5, 6, 7], [8]]})
-    made = by_every_route(feed.map(Pad("x", max_length=3, truncate="left")).batch(2))
+    made = by_every_route(feed.pad("x", max_length=3, truncate="left").batch(2))
     assert [batch["x"] for batch in made] == [[[1, 0], [2, 3]], [[5, 6, 7], [8, 0, 0]]]
     with pytest.raises(feeds.DataError, match="length 4, above pad's limit of 3"):
-        feed.map(Pad("x", max_length=3)).peek()
+        feed.pad("x", max_length=3).peek()
     with pytest.raises(feeds.RecipeError, match="not both"):
         Pad("x", 3, max_length=3)
 

@@ -176,3 +176,8 @@ def test_the_windows_between_the_sides_are_counted():
     assert max(batches(loader)[0]["x"]) == [5, 6, 7]
     assert sorted(rows(test, "x")) == [[8, 9, 10], [9, 10, 11]]
     assert loader.stats()["dropped"] == {"split": 2, "split_gap": 2}
+
+
+def test_a_filter_after_rolling_may_keep_nothing_of_a_call():
+    feed = feeds.from_columns({"x": np.arange(1000)}).rolling("x", 3)
+    assert feed.filter(lambda c: c["x"][:, 0] % 400 < 100).count(local=True) == 300
