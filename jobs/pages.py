@@ -1,7 +1,7 @@
 """Trains a small model on document pages from TileDB: tokens, two sets of boxes and an image.
 
 The array has either an attribute for each feature, or one flat row with the shapes in its metadata.
-The model learns to predict hidden tokens from the rest of the page. With no --data, it writes pages.
+The model predicts hidden tokens from the rest of the page. With no --data, it writes pages first.
 """
 
 import argparse

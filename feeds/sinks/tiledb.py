@@ -195,4 +195,8 @@ def _replace(target: Address, new: Address) -> None:
         if target.names_in("__schema"):
             files.remove_dir(f"{target.uri}/__schema")
         files.remove_dir(target.uri)
-        files.move_dir(new.uri, target.uri)
+        if not target.is_remote:
+            files.move_dir(new.uri, target.uri)
+            return
+        for folder in sorted(new.names_in(), key=lambda name: name == "__schema"):  # that one last
+            files.move_dir(f"{new.uri}/{folder}", f"{target.uri}/{folder}")

@@ -26,8 +26,8 @@ LOG_IN = (
     "Log in with `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
 )
 REMEDIES = {
-    r'"code": ?401|UNAUTHENTICATED|[Cc]redentials': f"The credentials are missing or were refused. {LOG_IN}",
-    r'"code": ?403|PERMISSION_DENIED|does not have storage\.': f"This account has no permission there. {LOG_IN}",
+    r'"code": ?401|UNAUTHENTICATED|[Cc]redentials': f"No valid credentials. {LOG_IN}",
+    r'"code": ?403|PERMISSION_DENIED': f"This account has no permission there. {LOG_IN}",
     r"[Ee]ncrypt": "Check sm.encryption_type and sm.encryption_key in config=.",
     r"Retry policy exhausted": "The server kept failing; vfs.gcs.request_timeout_ms in config= "
     "sets how long to try.",

@@ -23,7 +23,7 @@ from feeds.tally import Tally
 Shape = tuple[int | None, ...]
 
 NEAR = 1 << 24  # an axis starts with its domain if fewer empty places than this come first
-MAX_ROW_CELLS = 1 << 40
+MAX_ROW_CELLS = 1 << 38  # so that a place in a chunk fits int64
 MAX_EMPTY_ROWS = 1 << 30
 READ_BYTES = 16  # of a cell's coordinates, which a task holds while it reads
 AS_CELLS = 'read_tiledb(uri, shape="cells") gives a row for each cell'
@@ -42,7 +42,7 @@ class SparseMatrix(Member):
         if rows > cells + MAX_EMPTY_ROWS or math.prod(row) > MAX_ROW_CELLS:
             raise DataError(
                 f"{self.uri} has {cells:,} cells in a shape of {(rows, *row)}; the limits are "
-                f"2**30 empty rows and 2**40 places in a row. Give a smaller shape=; {AS_CELLS}."
+                f"2**30 empty rows and 2**38 places in a row. Give a smaller shape=; {AS_CELLS}."
             )
         self.runs = [self._box[0]] if rows else []
         self.schema = {name: self._field(name, one.cell, row) for name, one in features.items()}

@@ -49,6 +49,7 @@ class Pinned:
     birth: str  # the name of its first schema, which a copy shares and no other array does
     marks: bytes = field(repr=False)  # int64 (fragments, 3): start, end, a digest of the name
     rows: tuple[Any, Any] | None  # the first and last coordinate written on the first dimension
+    needs_fragments: bool = False  # its rows' order depends on them, so none may be consolidated
 
     @property
     def uri(self) -> str:
@@ -98,6 +99,11 @@ class Pinned:
                     f"timestamp={self.timestamp}, which changes its rows. Open it again when its "
                     "writers have finished."
                 )
+        if self.needs_fragments and merged.all():
+            raise DataError(
+                f"{self.uri} was consolidated after it was opened, which can change the order of "
+                "its duplicates. Open it again."
+            )
         if not merged.all():
             raise _vacuumed(self.address, self.timestamp)
 

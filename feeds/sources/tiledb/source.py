@@ -15,6 +15,7 @@ from feeds.columns.rows import Rows
 from feeds.errors import DataError, FeedWarning, RecipeError
 from feeds.schema import Schema, require_columns
 from feeds.sources.base import Manifest, Reader, Source, Span
+from feeds.sources.raster_stitched import refuse_half_stitched
 from feeds.sources.tiledb import layout
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.attributes import attributes_of
@@ -178,6 +179,7 @@ def _member(
     snapshot: Snapshot, metadata: Mapping[str, object], shape: Extent, is_shared: bool, array: Any
 ) -> Member:
     uri, schema = snapshot.pinned.uri, array.schema
+    refuse_half_stitched(uri, metadata)
     features = without_unwritten(snapshot, array, attributes_of(array))
     is_grid = schema.ndim > 1 and all(d.dtype.kind in "iumM" for d in schema.domain)
     has_shape = schema.ndim == 1 or (schema.sparse and (shape or not is_grid))

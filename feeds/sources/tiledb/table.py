@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -37,11 +37,10 @@ class SparseTable(Member):
         self._capacity = schema.capacity
         self._ranges = snapshot.ranges(max(SCAN_CELLS // schema.capacity, 1))
         self._counted: list[Chunk] = []
+        self._has_duplicates = False
         self.keys_digest = ""  # of all coordinates, once they are counted
         self.runs = self._stated_runs(snapshot, schema)
         self.grid = Grid(self.runs[0][0] if self.runs else 0, schema.capacity)
-        if schema.allows_duplicates:  # consolidation may put equal coordinates in another order
-            self.identity = digest(self.identity, snapshot.pinned.marks)
 
     @property
     def extent(self) -> str:
@@ -59,6 +58,9 @@ class SparseTable(Member):
         Fragments overwrite each other and cells get deleted, so no footer has the counts.
         """
         self._counted, self.runs = self.pinned.read_once(partial(self._cut, step))
+        if self._has_duplicates:  # consolidation may put them in another order
+            self.identity = digest(self.identity, self.pinned.marks)
+            self.pinned = replace(self.pinned, needs_fragments=True)
         if self.runs:
             self.grid = Grid(self.runs[0][0], self._capacity)
         return self._counted
@@ -85,6 +87,7 @@ class SparseTable(Member):
                 running.update(part)
             differs = pc.not_equal(keys[1:], keys[:-1]).to_numpy(zero_copy_only=False)
             starts = np.flatnonzero(np.concatenate([[True], differs]))  # equal keys stay together
+            self._has_duplicates |= array.schema.allows_duplicates and not differs.all()
             numbers = (before + starts) // step
             firsts = starts[np.flatnonzero(np.diff(numbers, prepend=-1))].tolist()
             for start, stop in pairwise([*firsts, len(keys)]):

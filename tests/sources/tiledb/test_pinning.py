@@ -10,7 +10,7 @@ import tiledb
 
 import feeds
 from feeds.sources.tiledb import pinned
-from tests.tiledb_arrays import columns, consolidate, create, dense, dim, manifest, write
+from tests.tiledb_arrays import columns, consolidate, create, dense, dim, manifest, table, write
 
 
 @pytest.fixture(params=[False, True], ids=["dense", "sparse"])
@@ -104,6 +104,15 @@ def test_later_rows_that_were_consolidated_in_are_not_seen(tmp_path):
     after = feeds.read_tiledb(uri, timestamp=10)
     assert columns(after) == columns(before) == {"id": [0, 1], "x": [[1, 0], [0, 2]]}
     assert manifest(after).identity == manifest(before).identity
+
+
+def test_duplicates_never_change_their_order(tmp_path, go_on):
+    uri = table(tmp_path / "a", [1, 2], duplicates=True, x=np.array([1, 2]))
+    write(uri, [1], np.array([3]))
+    feed = begun(uri)
+    compact(uri)
+    with pytest.raises(feeds.DataError, match="order of its duplicates"):
+        go_on(feed)
 
 
 def test_deleted_fragments_are_an_error(uri, go_on):
