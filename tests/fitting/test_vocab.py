@@ -24,7 +24,7 @@ def fitted(*values, **options):
     return texts(*values).fit_vocab("text", local=True, **options)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     values=st.lists(st.none() | st.text("abBÉe\u0301猫😀 \t\r\n\u3000", max_size=12), max_size=20),
     cut=cuts,

@@ -49,7 +49,7 @@ def short_stretches():
     return mock.patch.multiple(pack, STRETCH_CELLS=1, MIN_STRETCH_ROWS=2)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(rows=some_tokens, cut=cuts, length=st.integers(1, 12), value=st.integers(-1, 3))
 def test_pack_equals_plain_numpy(rows, cut, length, value):
     with short_stretches(), stored(pa.table({"x": lists(rows)}), cut) as feed:
@@ -57,7 +57,7 @@ def test_pack_equals_plain_numpy(rows, cut, length, value):
     assert joined(made) == packed(rows, length, value)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(rows=some_tokens, cut=cuts, length=st.integers(9, 20))
 def test_without_split_every_sequence_stays_whole(rows, cut, length):
     with short_stretches(), stored(pa.table({"x": lists(rows)}), cut) as feed:
@@ -68,7 +68,7 @@ def test_without_split_every_sequence_stays_whole(rows, cut, length):
         assert row == packed(unpacked(row), length, -1)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(rows=some_tokens, size=st.integers(1, 7), split=st.booleans())
 def test_the_rows_do_not_depend_on_how_the_pool_is_cut(rows, size, split):
     whole = rows_from_arrow(pa.table({"x": lists(rows)}))

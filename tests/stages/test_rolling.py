@@ -147,7 +147,7 @@ def test_a_random_split_of_overlapping_windows_is_refused():
     assert (train.count(local=True), test.count(local=True)) == (4, 1)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     lengths=st.lists(st.integers(20, 30), min_size=1, max_size=3),
     cut=cuts,

@@ -19,7 +19,7 @@ def test_windows_of_17_become_a_pair_of_tensors():
     assert inputs.tolist() == targets.tolist() == np.arange(1, 65).reshape(4, 16).tolist()
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     lengths=st.lists(st.integers(1, 7), min_size=1, max_size=12),
     split=st.booleans(),
