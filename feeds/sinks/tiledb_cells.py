@@ -30,8 +30,7 @@ def encode(column: Column, feature: Flattened, name: str) -> list[Cells]:
     if feature.is_single:
         if isinstance(column, Nullable):
             return [Cells(_flat(column.values, own), None, (~column.nulls).view(np.uint8))]
-        valid = np.ones(len(column), np.uint8) if own.nullable else None
-        return [Cells(_flat(column.array(), own), None, valid)]
+        return [Cells(_flat(column.array(), own), None, None)]
     column.check(name)
     offsets, lengths = np.arange(len(column) + 1), []  # offsets: each row's items at this level
     while isinstance(column, Ragged):
@@ -47,7 +46,7 @@ def encode(column: Column, feature: Flattened, name: str) -> list[Cells]:
     data, ends = text_buffers(column.values)
     lengths.append(Cells(np.diff(ends), offsets, None))
     valid = column.values.is_valid().to_numpy(zero_copy_only=False).view(np.uint8)
-    return [Cells(data, ends[offsets], valid if own.nullable else None), *lengths[1:]]
+    return [Cells(data, ends[offsets], None if feature.cell.shape else valid), *lengths[1:]]
 
 
 def write_cells(array: Any, first: int, count: int, cells: Sequence[tuple[Stored, Cells]]) -> None:
@@ -64,8 +63,8 @@ def write_cells(array: Any, first: int, count: int, cells: Sequence[tuple[Stored
         if offsets is not None:
             held.append((offsets[:-1] * values.itemsize).astype(np.uint64))
             query.set_offsets_buffer(stored.name, held[-1], count)
-        if valid is not None:
-            held.append(np.ascontiguousarray(valid))
+        if stored.nullable:
+            held.append(np.ones(count, np.uint8) if valid is None else np.ascontiguousarray(valid))
             query.set_validity_buffer(stored.name, held[-1], count)
     query._submit()
     query.finalize()

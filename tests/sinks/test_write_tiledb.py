@@ -110,6 +110,15 @@ def test_filtered_and_lazy_rows_in_many_fragments(tmp_path, monkeypatch):
     assert columns(positions) == {"row": list(range(300))}
 
 
+def test_a_huge_row_among_tiny_ones(tmp_path):
+    lengths = [1] * 30 + [25_000_000] + [1] * 289
+    feed = feeds.from_columns({"x": [np.ones(length, np.uint8) for length in lengths]})
+    back = written(feed, tmp_path / "a").batch(320).peek()
+    assert [int(row.numpy().sum()) for row in back["x"]] == lengths
+    with tiledb.open(str(tmp_path / "a")) as array:
+        assert [len(row) for row in array[:]["x"]] == lengths
+
+
 def test_no_rows(tmp_path):
     back = written(numbers(5).filter(lambda rows: rows["x"] < 0), tmp_path / "a")
     assert (back.count(local=True), list(back.schema)) == (0, ["x"])

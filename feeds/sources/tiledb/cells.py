@@ -7,6 +7,7 @@ attributes. They also make a Python object of every cell of varying length.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from feeds.errors import DataError
 from feeds.sources.tiledb.pinned import Box
 
 SCAN_CELLS = 1 << 21  # coordinates in memory at once, where a pass has to count them
+LARGER_BUFFERS = (256 << 20, 2 << 30)  # address space; only what is filled takes memory
 
 _TEXT = {"STRING_UTF8": "string", "STRING_ASCII": "string"}
 _BYTES = ("CHAR", "BLOB", "GEOM_WKB", "GEOM_WKT")
@@ -115,16 +117,37 @@ def _read_sized(array: Any, box: Box, wanted: Sequence[Stored]) -> dict[str, Cel
     return _read_unsized(array, box, wanted, lt.LayoutType.ROW_MAJOR)  # a tight memory budget
 
 
-def _read_unsized(array: Any, box: Box, wanted: Sequence[Stored], order: Any) -> dict[str, Cells]:
+def _results(array: Any, box: Box, names: list[str], order: Any) -> Any:
+    """TileDB-Py may not grow a buffer for a cell over half its size, so this tries larger ones."""
     domain = array.schema.domain
-    dimensions = tuple(stored.name for stored in wanted if domain.has_dim(stored.name))
-    attributes = tuple(stored.name for stored in wanted if stored.name not in dimensions)
-    query = tiledb.main.PyQuery(array.ctx, array, attributes, dimensions, order, False)
-    query.set_subarray(_subarray(array, box))
-    query.submit()
-    if query.is_incomplete:
-        raise DataError(f"TileDB left a read of {array.uri} unfinished. Raise sm.mem.total_budget.")
-    results = query.results()
+    dimensions = tuple(name for name in names if domain.has_dim(name))
+    attributes = tuple(name for name in names if name not in dimensions)
+    for room in (None, *LARGER_BUFFERS):
+        context = _with_buffers(array.ctx, room) if room else array.ctx
+        query = tiledb.main.PyQuery(context, array, attributes, dimensions, order, False)
+        query.set_subarray(_subarray(array, box))
+        try:
+            query.submit()
+        except tiledb.TileDBError as error:
+            if "max_incomplete_retries" not in str(error):
+                raise
+        else:
+            return query.results()
+    raise DataError(
+        f"Cannot read {names} of {array.uri} from {box[0][0]!r} to {box[0][1]!r}: a cell is over "
+        "2 GiB, or sm.mem.total_budget in config= is too small."
+    )
+
+
+@lru_cache(maxsize=16)
+def _with_buffers(context: Any, nbytes: int) -> Any:
+    retries = 100 if nbytes == LARGER_BUFFERS[-1] else 6
+    larger = {"py.init_buffer_bytes": str(nbytes), "py.max_incomplete_retries": str(retries)}
+    return tiledb.Ctx(tiledb.Config(context.config().dict() | larger))
+
+
+def _read_unsized(array: Any, box: Box, wanted: Sequence[Stored], order: Any) -> dict[str, Cells]:
+    results = _results(array, box, [stored.name for stored in wanted], order)
     found = {}
     for stored in wanted:
         data, starts, valid = results[stored.name]

@@ -58,11 +58,13 @@ class Flattened:
     @property
     def stored(self) -> tuple[Stored, ...]:
         field, (values, *others) = self.cell, self.attributes
-        has_nulls = not field.shape and (field.is_text or field.dtype in _NUMBERS)
+        # Every cell of varying length is nullable, as TileDB-Py sizes its buffers wrongly for the
+        # other kind, and then fails on large slices.
+        is_nullable = not self.is_single or field.dtype in _NUMBERS
         dtype = STORED_AS.get(field.dtype, field.dtype)
         index = place_dtype(self.inner_shape) if field.sparse else "int64"
-        own = Stored(values, dtype, 1 if self.is_single else None, has_nulls)
-        return (own, *(Stored(name, index, None) for name in others))
+        own = Stored(values, dtype, 1 if self.is_single else None, is_nullable)
+        return (own, *(Stored(name, index, None, True) for name in others))
 
     def decode(self, array: Any, cells: Mapping[str, Cells]) -> Column:
         try:
@@ -75,7 +77,7 @@ class Flattened:
 
     def _decode(self, uri: str, parts: list[Cells]) -> Column:
         field, (values, offsets, valid) = self.cell, parts[0]
-        nulls = None if valid is None or valid.all() else valid == 0
+        nulls = None if field.shape or valid is None or valid.all() else valid == 0
         if offsets is None:
             return numbers_column(values.astype(field.dtype, copy=False), nulls, uri)
         if "complex" in field.dtype:
