@@ -111,12 +111,18 @@ def test_filtered_and_lazy_rows_in_many_fragments(tmp_path, monkeypatch):
 
 
 def test_a_huge_row_among_tiny_ones(tmp_path):
-    lengths = [1] * 30 + [25_000_000] + [1] * 289
+    lengths = [1] * 30 + [40_000_000] + [1] * 289
     feed = feeds.from_columns({"x": [np.ones(length, np.uint8) for length in lengths]})
     back = written(feed, tmp_path / "a").batch(320).peek()
     assert [int(row.numpy().sum()) for row in back["x"]] == lengths
-    with tiledb.open(str(tmp_path / "a")) as array:
+    context = tiledb.Ctx({"py.init_buffer_bytes": 2**26})
+    with tiledb.open(str(tmp_path / "a"), ctx=context) as array:
         assert [len(row) for row in array[:]["x"]] == lengths
+
+
+def test_long_nullable_text(tmp_path):
+    texts = [None, "a" * 30_000_000, "b"]
+    assert columns(written(feeds.from_columns({"x": texts}), tmp_path / "a"))["x"] == texts
 
 
 def test_no_rows(tmp_path):

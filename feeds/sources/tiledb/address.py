@@ -18,6 +18,9 @@ DEFAULTS = {
     # Or TileDB hands its buffers back to the system after each query, and faults them in again.
     "sm.mem.malloc_trim": "false",
     "sm.enable_signal_handlers": "false",  # Ctrl-C is the program's business
+    # TileDB-Py's own estimates for cells of varying length are wrong, and fail large reads.
+    "py.exact_init_buffer_bytes": "true",
+    "py.init_buffer_bytes": str(24 << 20),
     "py.max_incomplete_retries": "6",  # after which a read starts again with larger buffers
     "vfs.gcs.request_timeout_ms": "60000",  # how long it retries; its own 3 s end at a few 503s
 }

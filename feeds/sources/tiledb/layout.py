@@ -58,13 +58,11 @@ class Flattened:
     @property
     def stored(self) -> tuple[Stored, ...]:
         field, (values, *others) = self.cell, self.attributes
-        # Every cell of varying length is nullable, as TileDB-Py sizes its buffers wrongly for the
-        # other kind, and then fails on large slices.
-        is_nullable = not self.is_single or field.dtype in _NUMBERS
+        is_nullable = not field.shape and (field.is_text or field.dtype in _NUMBERS)
         dtype = STORED_AS.get(field.dtype, field.dtype)
         index = place_dtype(self.inner_shape) if field.sparse else "int64"
         own = Stored(values, dtype, 1 if self.is_single else None, is_nullable)
-        return (own, *(Stored(name, index, None, True) for name in others))
+        return (own, *(Stored(name, index, None) for name in others))
 
     def decode(self, array: Any, cells: Mapping[str, Cells]) -> Column:
         try:
