@@ -103,7 +103,7 @@ def cut_and_stitch(args: argparse.Namespace, folder: Path) -> None:
     stored = sum(path.stat().st_size for path in Path(source).rglob("*") if path.is_file())
     print(f"A float32 raster of {side:,} x {side:,} in tiles of {args.tile}: {stored / MB:,.0f} MB")
     print(f"{WINDOW}, shuffled, on {args.ranks} ranks, with pools_ahead={args.pools_ahead}")
-    feed = feeds.read_tiledb_windows(source, WINDOW).shuffle().batch(64, tail="pad")
+    feed = feeds.read_tiledb_windows(source, WINDOW).shuffle().batch(32, tail="pad")
     stitcher = feeds.Stitcher(WINDOW, (side, side), out=folder / "stitched")
     with local_ray():
         watch, task = Watch(), ray.remote(num_cpus=0)(copy_pieces)
