@@ -6,6 +6,7 @@
 import hashlib
 import os
 import re
+import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -58,21 +59,25 @@ class Pinned:
     def read(self, action: Callable[[Any], T]) -> T:
         """`action(array)` on the open `tiledb.Array`. It may run twice, and must not close it."""
         try:
-            with self.address.errors():
-                return action(_opened(self, os.getpid()))
+            return self._read_open(action)
         except DataError:
             # A vacuum pulls files from under an open array. Opening it again tells whether the
             # same cells are still there.
             if self._marks(_fragments(self.address, self.timestamp)) == self.marks:
                 raise
         _opened.cache_clear()
-        with self.address.errors():
-            return action(_opened(self, os.getpid()))
+        return self._read_open(action)
 
     def read_once(self, action: Callable[[Any], T]) -> T:
         """The same for planning: it closes the array, as an open one blocks `delete_fragments`."""
         with self.address.errors(), self._open() as array:
             return action(array)
+
+    def _read_open(self, action: Callable[[Any], T]) -> T:
+        with self.address.errors():
+            array, lock = _opened(self, os.getpid())
+            with lock:  # TileDB crashes if two threads query one sparse array at once
+                return action(array)
 
     def _open(self) -> Any:
         return tiledb.open(self.uri, timestamp=self.timestamp, ctx=self.address.context())
@@ -196,10 +201,10 @@ def plain_coordinate(value: Any) -> Any:
 
 
 @lru_cache(maxsize=32)
-def _opened(pinned: Pinned, process: int) -> Any:
+def _opened(pinned: Pinned, process: int) -> tuple[Any, Any]:
     array = pinned._open()
     pinned._verify(array.schema.sparse)
-    return array
+    return array, threading.RLock()
 
 
 def _fragments(address: Address, timestamp: int, tiles: bool = False) -> list[Fragment]:

@@ -1,6 +1,7 @@
 """Exactly once, one order, resume and a fixed snapshot, for every kind of array."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -82,6 +83,12 @@ def test_ray_gives_the_same_batches_although_the_arrays_are_written_to(ray_clust
         first = batches([next(iter(loader))])
         write(str(tmp_path / "dense"), np.s_[5 : ROWS + 5, :], -X)
         assert first + batches(loader) + batches(loader) == expected
+
+
+def test_threads_may_read_one_array_at_once(folder):
+    feed = opened(folder, "matrix")
+    with ThreadPoolExecutor(4) as threads:
+        assert all(found["x"] == X.tolist() for found in threads.map(columns, [feed] * 16))
 
 
 def test_failing_requests_are_retried(bucket, gcs):
