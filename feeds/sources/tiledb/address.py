@@ -22,6 +22,8 @@ DEFAULTS = {
     "py.exact_init_buffer_bytes": "true",
     "py.init_buffer_bytes": str(24 << 20),
     "py.max_incomplete_retries": "6",  # after which a read starts again with larger buffers
+    # No background merge of tiles: it is the suspect in a rare crash of sparse reads.
+    "sm.query.sparse_global_order.preprocess_tile_merge": "0",
     "vfs.gcs.request_timeout_ms": "60000",  # how long it retries; its own 3 s end at a few 503s
 }
 REMOTE_REQUESTS = 16

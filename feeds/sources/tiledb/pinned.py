@@ -76,7 +76,7 @@ class Pinned:
     def _read_open(self, action: Callable[[Any], T]) -> T:
         with self.address.errors():
             array, lock = _opened(self, os.getpid())
-            with lock:  # TileDB crashes if two threads query one sparse array at once
+            with lock:  # queries load and free metadata that an open array shares
                 return action(array)
 
     def _open(self) -> Any:
