@@ -143,7 +143,7 @@ def head(
     folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
     environment = {
         **os.environ,
-        "RAY_ADDRESS": f"{LOOPBACK}:{gcs_port}",  # or its workers look for other Rays on the machine
+        "RAY_ADDRESS": f"{LOOPBACK}:{gcs_port}",  # or its workers look for any Ray on the machine
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
         "RAY_TMPDIR": str(folder),
         "RAY_AUTH_MODE": "token",

@@ -1,9 +1,11 @@
 """Simulated nodes for Ray's autoscaler: each is a raylet on this machine."""
 
 # mypy: allow-untyped-calls
+import uuid
 from typing import Any
 from unittest import mock
 
+from ray._private.parameter import RayParams
 from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
 
 
@@ -15,9 +17,7 @@ class SimulatedNodes(FakeMultiNodeProvider):
         resources = {name: amount for name, amount in resources.items() if name != "memory"}
         # Ray's minimal agent, as a raylet dies if its agent is slow to start on a busy machine.
         minimal = mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError)
-        # The head's monitor sees all nodes' logs. Each further one would repeat every line.
-        unmonitored = mock.patch("ray._private.node.Node.start_log_monitor")
-        with self.lock, minimal, unmonitored:
+        with self.lock, minimal, mock.patch("ray._private.parameter.RayParams", _own_parameters):
             super().create_node_with_resources_and_labels(
                 node_config, tags, count, resources, labels
             )
@@ -30,3 +30,13 @@ class SimulatedNodes(FakeMultiNodeProvider):
                 if node and any(kind == "raylet" for kind, _ in node.dead_processes()):
                     self.terminate_node(name)
             return list(super().non_terminated_nodes(tag_filters))
+
+
+def _own_parameters(**parameters: Any) -> RayParams:
+    """Keeps apart what real nodes do not share, as they have a disk each."""
+    return RayParams(
+        # A node that unpacks a job's files first deletes the folder, in which the driver runs.
+        runtime_env_dir_name=f"runtime_resources_{uuid.uuid4().hex[:8]}",
+        include_log_monitor=False,  # the head's sees all logs, and each one would repeat them
+        **parameters,
+    )

@@ -157,6 +157,7 @@ def test_nothing_that_is_killed_changes_the_committed_steps(head, undisturbed, t
 
     run.reach(0, ranks=2)
     check("started", 25, ranks=2)
+    trainers = [run.told(f"rank-{rank}")["pid"] for rank in range(2)]
     run.kill_in_a_read(lambda pid: psutil.Process(pid).kill(), 65)
     check("read worker killed", 65, ranks=2)
     run.kill_in_a_read(kill_node_of, 105)
@@ -167,7 +168,7 @@ def test_nothing_that_is_killed_changes_the_committed_steps(head, undisturbed, t
     for pid in dealers:
         psutil.Process(pid).kill()
     check("dealers killed", 145, ranks=2)
-    assert "failed" not in run.log.read_text()  # no trainer has had to start again so far
+    assert [run.told(f"rank-{rank}")["pid"] for rank in range(2)] == trainers  # none started again
 
     started = psutil.Process(head.process.pid).children()
     (autoscaler,) = (one for one in started if "--autoscaling-config" in " ".join(one.cmdline()))
