@@ -1,6 +1,7 @@
 """Cuts and stitches a large raster on Ray, and races slice plus unslice against MONAI.
 
-The raster needs about six times its size in free disk space, and Linux for the counters.
+The raster needs about six times its size in free disk space, and Linux for the counters. They
+count all that the workers read, imports included, so a small raster shows too high a ratio.
 """
 
 import argparse
