@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense, Device, Index
+from feeds.columns.base import Array, Column, Dense, Device, Index, spans
 from feeds.columns.derived import AsType, Derived, widened
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged, offsets_of
@@ -236,12 +236,6 @@ def copy_runs(out: Array, places: Array, cells: Array, starts: Array, lengths: A
         if lengths[first - 1] > size:
             rest = lengths[runs] - size
             target[places[runs] + rest] = source[starts[runs] + rest]
-
-
-def spans(cells: Array, size: int) -> Array:
-    """Item i is `cells[i : i + size]` as one opaque value, which moves with one memcpy."""
-    step = cells.nbytes // len(cells)
-    return np.ndarray(len(cells) - size + 1, f"V{size * step}", cells, 0, (step,))
 
 
 @lru_cache(1024)

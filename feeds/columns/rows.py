@@ -60,6 +60,10 @@ class Rows:
     def slices(self, size: int) -> Iterator["Rows"]:
         return (self.take(slice(start, start + size)) for start in range(0, self.count, size))
 
+    def slices_within(self, nbytes: int) -> Iterator["Rows"]:
+        """Slices that expand to about that size."""
+        return self.slices(max(nbytes * self.count // max(self.expanded_bytes, 1), 1))
+
     def compact(self) -> "Rows":
         return self.each(lambda column: column.compact())
 
@@ -125,6 +129,22 @@ def recut(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
     queue = RowQueue(pieces)
     while (rows := queue.pop(size)) is not None:
         yield rows
+
+
+def regrouped(pieces: Iterable[Rows], most: int, size_of: Callable[[Rows], int]) -> Iterator[Rows]:
+    """The same rows in as few pieces as keep each within about `most` bytes."""
+    held: list[Rows] = []
+    nbytes = 0
+    for piece in filter(len, pieces):
+        row_bytes = max(size_of(piece) // len(piece), 1)
+        for rows in piece.slices(max(most // row_bytes, 1)):
+            if held and nbytes + row_bytes * len(rows) > most:
+                yield concat_rows(held)
+                held, nbytes = [], 0
+            held.append(rows)
+            nbytes += row_bytes * len(rows)
+    if held:
+        yield concat_rows(held)
 
 
 def require_same_schema(first: Schema, other: Schema, where: str = "") -> None:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from feeds.columns.base import Column, Index
+from feeds.columns.base import Array, Column, Index
 from feeds.schema import Field
 
 
@@ -44,3 +44,12 @@ class Text(Column):
 
     def expand(self) -> "Text":
         return self
+
+
+def text_buffers(values: pa.Array) -> tuple[Array, Array]:
+    """The bytes of all the texts, and each one's bounds among them."""
+    if not len(values):
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = values.buffers()
+    ends = np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset)
+    return np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]], ends - ends[0]

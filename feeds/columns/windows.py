@@ -6,9 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense, Device, Index
+from feeds.columns.base import Array, Column, Dense, Device, Index, spans
 from feeds.columns.nullable import Nullable, with_nulls
-from feeds.columns.padded import spans
 from feeds.columns.ragged import offsets_of, ranges
 from feeds.columns.rows import concat
 from feeds.schema import Field

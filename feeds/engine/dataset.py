@@ -41,8 +41,7 @@ class ReadFeed:
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
         for piece in self.pipeline(unpack(block), Tally()):
-            size = max(len(piece) * TABLE_BYTES // max(piece.expanded_bytes, 1), 1)
-            yield from map(_table, piece.slices(size))
+            yield from map(_table, piece.slices_within(TABLE_BYTES))
 
 
 def _table(rows: Rows) -> pa.Table:

@@ -149,7 +149,7 @@ def fit_categories(
 def _pool_counts(names: Sequence[str], pool: int, pieces: Iterator[Rows]) -> dict[str, Counts]:
     counts = {name: Counts() for name in names}
     for piece in pieces:
-        for rows in piece.slices(max(SLICE_BYTES * len(piece) // max(piece.expanded_bytes, 1), 1)):
+        for rows in piece.slices_within(SLICE_BYTES):
             for name in names:
                 if rows[name].shaped_by_batch:
                     raise RecipeError(f"fit_categories: {name!r} is padded. Fit it before pad.")

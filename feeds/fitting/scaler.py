@@ -187,8 +187,7 @@ def _pool_moments(names: Sequence[str], pool: int, pieces: Iterator[Rows]) -> di
         for name in names:
             if piece[name].shaped_by_batch:
                 raise RecipeError(f"fit_scaler: column {name!r} is padded. Fit it before pad.")
-            size = max(SLICE_BYTES * len(piece) // max(piece[name].expanded_bytes, 1), 1)
-            for rows in piece.only([name]).slices(size):
+            for rows in piece.only([name]).slices_within(SLICE_BYTES):
                 values = _floats(rows[name])
                 if np.isinf(values).any():
                     raise DataError(

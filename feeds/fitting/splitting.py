@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from feeds.columns.base import Array, Column
 from feeds.columns.ragged import offsets_of
-from feeds.columns.text import Text
+from feeds.columns.text import Text, text_buffers
 from feeds.errors import DataError, RecipeError, one_of
 from feeds.schema import Schema, field_named
 
@@ -35,7 +35,7 @@ class Splitter:
 
     def __call__(self, texts: pa.Array) -> tuple[pa.Array, Array]:
         """The tokens of all texts, one text after another, and how many each has."""
-        if _bytes(texts)[0].max(initial=0) > 127:
+        if text_buffers(texts)[0].max(initial=0) > 127:
             texts = pc.utf8_normalize(texts, "NFC")
             texts = pc.utf8_lower(texts) if self.lower else texts
         elif self.lower:
@@ -57,7 +57,7 @@ def text_slices(column: Column) -> Iterator[pa.Array]:
     """A few megabytes at a time, with nulls as empty text and no byte-order marks. Never none."""
     plain = column.expand()
     assert isinstance(plain, Text)
-    starts = _bytes(plain.values)[1][:-1]
+    starts = text_buffers(plain.values)[1][:-1]
     firsts = np.flatnonzero(np.diff(starts // SLICE_BYTES)) + 1
     for start, stop in pairwise([0, *firsts.tolist(), len(plain)]):
         try:
@@ -69,17 +69,8 @@ def text_slices(column: Column) -> Iterator[pa.Array]:
         yield pc.utf8_ltrim(texts, BYTE_ORDER_MARK) if has_mark else texts
 
 
-def _bytes(texts: pa.Array) -> tuple[Array, Array]:
-    """The bytes of all texts, and each text's bounds among them."""
-    if not len(texts):
-        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
-    _, offsets, data = texts.buffers()
-    bounds = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
-    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]], bounds - bounds[0]
-
-
 def _characters(texts: pa.Array) -> tuple[pa.Array, Array]:
-    data, bounds = _bytes(texts)
+    data, bounds = text_buffers(texts)
     starts = np.append(np.flatnonzero(data & 0xC0 != 0x80), len(data))  # 10xxxxxx continues one
     buffers = [None, pa.py_buffer(starts), pa.py_buffer(data)]
     characters = pa.Array.from_buffers(pa.large_string(), len(starts) - 1, buffers)

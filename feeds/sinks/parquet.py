@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feeds.columns.arrow import rows_to_arrow
-from feeds.columns.rows import Rows, concat_rows, require_same_schema
+from feeds.columns.rows import Rows, regrouped, require_same_schema
 from feeds.errors import DataError, RecipeError
 from feeds.scan import Scan
 from feeds.schema import Field, Schema
@@ -107,19 +107,9 @@ def _write_pool(
 
 
 def _row_groups(pieces: Iterator[Rows], schema: Schema) -> Iterator[pa.Table]:
-    held: list[Rows] = []
-    nbytes = 0
-    for piece in filter(len, pieces):
-        require_same_schema(_dense(schema), _dense(piece.schema), piece.where)
-        row_bytes = max(piece.expanded_bytes // len(piece), 1)
-        for rows in piece.slices(max(GROUP_BYTES // row_bytes, 1)):
-            if held and nbytes + row_bytes * len(rows) > GROUP_BYTES:
-                yield rows_to_arrow(concat_rows(held))
-                held, nbytes = [], 0
-            held.append(rows)
-            nbytes += row_bytes * len(rows)
-    if held:
-        yield rows_to_arrow(concat_rows(held))
+    for rows in regrouped(pieces, GROUP_BYTES, lambda piece: piece.expanded_bytes):
+        require_same_schema(_dense(schema), _dense(rows.schema), rows.where)
+        yield rows_to_arrow(rows)
 
 
 def _write_part(

@@ -12,7 +12,7 @@ import tiledb
 
 from feeds.columns.base import Array
 from feeds.columns.ragged import offsets_of
-from feeds.columns.rows import Rows, concat_rows, require_same_schema
+from feeds.columns.rows import Rows, regrouped, require_same_schema
 from feeds.errors import DataError, FeedError, RecipeError
 from feeds.scan import Scan
 from feeds.schema import Field, field_named, fixed_bytes
@@ -67,7 +67,7 @@ class _PoolWriter:
 
     def __call__(self, pool: int, pieces: Iterator[Rows]) -> int:
         first, stop = self.starts[pool : pool + 2].tolist()
-        for rows in _fragments(pieces):
+        for rows in regrouped(pieces, FRAGMENT_BYTES, _stored_bytes):
             if first + len(rows) <= stop:
                 self._write(first, rows)
             first += len(rows)
@@ -142,22 +142,6 @@ def _stored_bytes(rows: Rows) -> int:
         if column.shaped_by_batch:
             raise RecipeError(f"column {name!r} is padded to its batch. Give pad a length.")
     return sum(c.nbytes if c.field.sparse else c.expanded_bytes for c in rows.columns.values())
-
-
-def _fragments(pieces: Iterator[Rows]) -> Iterator[Rows]:
-    """The rows in parts that are few, and still small when lazy columns expand."""
-    held: list[Rows] = []
-    size = 0
-    for piece in filter(len, pieces):
-        row_bytes = max(_stored_bytes(piece) // len(piece), 1)
-        for part in piece.slices(max(FRAGMENT_BYTES // row_bytes, 1)):
-            if held and size + row_bytes * len(part) > FRAGMENT_BYTES:
-                yield concat_rows(held)
-                held, size = [], 0
-            held.append(part)
-            size += row_bytes * len(part)
-    if held:
-        yield concat_rows(held)
 
 
 def _create(address: Address, layout: Layout, rows: int, tile: int) -> None:

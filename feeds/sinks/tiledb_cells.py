@@ -10,9 +10,8 @@ import tiledb.libtiledb as lt
 from feeds.columns.base import Array, Column
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged, offsets_of
-from feeds.columns.text import Text
+from feeds.columns.text import Text, text_buffers
 from feeds.errors import DataError
-from feeds.sources.tiledb.attributes import text_buffers
 from feeds.sources.tiledb.cells import Cells, Stored
 from feeds.sources.tiledb.layout import Flattened
 

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
 
 from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable
 from feeds.columns.objects import rows_from_user
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
-from feeds.columns.text import Text
+from feeds.columns.text import Text, text_buffers
 from feeds.errors import DataError, RecipeError
 from feeds.sources.base import Manifest, Reader, Source, Span
 from feeds.tally import Tally
@@ -74,9 +73,7 @@ def _contents(column: Column) -> Iterator[np.ndarray]:
         yield column.lengths()
         yield from _contents(column.flat())
     elif isinstance(column, Text):
-        _, offsets, data = pa.concat_arrays([column.values]).buffers()
-        ends = np.frombuffer(offsets or bytes(8), np.int64, len(column) + 1)
-        yield from (ends, np.frombuffer(data or b"", np.uint8, ends[-1]))
+        yield from reversed(text_buffers(column.values))
     elif isinstance(column, Nullable):
         yield from (np.where(column.nulls, 0, column.values), column.nulls)
     else:

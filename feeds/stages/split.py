@@ -10,7 +10,7 @@ import pyarrow as pa
 from feeds.columns.base import Array, Column
 from feeds.columns.ragged import ranges
 from feeds.columns.rows import Rows
-from feeds.columns.text import Text
+from feeds.columns.text import Text, text_buffers
 from feeds.errors import DataError, RecipeError
 from feeds.plan import split
 from feeds.schema import Schema, field_named
@@ -177,9 +177,7 @@ def _keys(column: Column) -> Array:
         canonical = np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0)
         return canonical.view(np.uint64)
     encoded = column.values.cast(pa.large_binary()).fill_null(b"").dictionary_encode()
-    _, offsets, data = encoded.dictionary.buffers()
-    ends = np.frombuffer(offsets, np.int64, len(encoded.dictionary) + 1)
-    letters = np.frombuffer(data or b"", np.uint8, ends[-1])
+    letters, ends = text_buffers(encoded.dictionary)
     places = ranges(np.ones(len(ends) - 1, np.int64), np.diff(ends))
     sums = np.zeros(len(letters) + 1, np.uint64)
     np.cumsum(split.mixed((places * 256 + letters).astype(np.uint64)), out=sums[1:])

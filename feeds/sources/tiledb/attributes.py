@@ -155,15 +155,6 @@ def text_column(data: Array, offsets: Array, nulls: Array | None, dtype: str, su
         ) from None
 
 
-def text_buffers(values: pa.Array) -> tuple[Array, Array]:
-    """The bytes and offsets that `text_column` takes."""
-    if not len(values):
-        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
-    _, offsets, data = values.buffers()
-    ends = np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset)
-    return np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]], ends - ends[0]
-
-
 def _grouped(cells: Column, shape: tuple[int, ...]) -> Column:
     if len(shape) == 1:
         return cells
