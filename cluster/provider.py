@@ -37,6 +37,7 @@ def _own_parameters(**parameters: Any) -> RayParams:
     return RayParams(
         # A node that unpacks a job's files first deletes the folder, in which the driver runs.
         runtime_env_dir_name=f"runtime_resources_{uuid.uuid4().hex[:8]}",
-        include_log_monitor=False,  # the head's sees all logs, and each one would repeat them
+        # The head's monitor sees all logs, and each further one would repeat them.
+        include_log_monitor=False,  # type: ignore[arg-type]
         **parameters,
     )
