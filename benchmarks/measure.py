@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import os
 import statistics
 import tempfile
@@ -41,7 +42,7 @@ def local_ray(object_store_bytes: int | None = None, cpus: int = CORES) -> Itera
         num_cpus=cpus,
         object_store_memory=object_store_bytes,
         include_dashboard=False,
-        logging_level="ERROR",
+        logging_level=logging.ERROR,
     )
     try:
         yield

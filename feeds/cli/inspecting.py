@@ -44,7 +44,7 @@ def show(report: Report) -> None:
 
 def _shape(column: Report) -> str:
     axes = ", ".join("?" if size is None else str(size) for size in column["shape"])
-    return f"({axes})" + " sparse" * column["sparse"]
+    return f"({axes})" + (" sparse" if column["sparse"] else "")
 
 
 def _sources(recipe: Recipe) -> Iterator[tuple[Source, Recipe]]:

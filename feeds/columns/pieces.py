@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from feeds.columns.base import Array, Column, Dense, Device, Index
+from feeds.columns.base import Array, Column, Dense, Device, Index, spans
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged, offsets_of, ranges
 from feeds.columns.rows import concat
@@ -185,10 +184,5 @@ def _gathered(cells: Array, starts: Array, strides: Array, shape: tuple[int, ...
     if not len(starts) or not math.prod(shape):
         return np.empty((len(starts), *shape), cells.dtype)
     places, run = _runs(starts, strides, shape)
-    if run > 1:  # each run as one opaque item, so that it moves with one memcpy
-        item = np.dtype((np.void, run * cells.itemsize))
-        runs = sliding_window_view(cells.view(np.uint8), item.itemsize)[:: cells.itemsize]
-        gathered: Array = runs.view(item)[:, 0][places].view(cells.dtype)
-    else:
-        gathered = cells[places]
+    gathered: Array = spans(cells, run)[places].view(cells.dtype) if run > 1 else cells[places]
     return gathered.reshape(len(starts), *shape)

@@ -45,7 +45,7 @@ class Dealer:
         self._seen: set[int] = set()  # ranks that have asked for a slab, or have left
         self._present: set[int] = set()
         self._last_call = time.monotonic()
-        self._watch: asyncio.Task[None] | None = None
+        self._watch: asyncio.TimerHandle | None = None
 
     async def join(
         self, rank: int, data: list[list[str]], recipe: list[str]
@@ -101,7 +101,7 @@ class Dealer:
         self._present.discard(rank)
         self._seen.add(rank)
         self._detach(rank)
-        self._watch = self._watch or asyncio.create_task(self._end_when_orphaned())
+        self._watch = self._watch or self._look_for_orphans_later()
         return not self._present
 
     def _program(self, layout: Layout) -> "asyncio.Future[Program]":
@@ -144,8 +144,11 @@ class Dealer:
                 if not read.stream.shelf.places:
                     self._reads.pop(name).stream.close()
 
-    async def _end_when_orphaned(self) -> None:
+    def _look_for_orphans_later(self) -> asyncio.TimerHandle:
+        return asyncio.get_running_loop().call_later(ORPHAN_S / 8, self._end_if_orphaned)
+
+    def _end_if_orphaned(self) -> None:
         """Some rank has left. If the others fall silent they may have died, and cannot say so."""
-        while time.monotonic() - self._last_call < ORPHAN_S:
-            await asyncio.sleep(ORPHAN_S / 8)
-        ray.kill(ray.get_runtime_context().current_actor)
+        if time.monotonic() - self._last_call > ORPHAN_S:
+            ray.kill(ray.get_runtime_context().current_actor)
+        self._watch = self._look_for_orphans_later()

@@ -33,7 +33,7 @@ from feeds.engine.packing import pack, unpack
 
 THREAD = "feeds-execution"
 DATASET = "feeds_run"
-DEALER_POLL_S = 0.02  # for finished blocks; Ray Data's default is 0.1
+DEALER_POLL_S = 0.04  # for finished blocks; Ray Data's default is 0.1
 IDLE_POLL_S = 0.25
 MAX_TASK_RETRIES = 8
 MIN_RUN_ITEMS = 8

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import ray
@@ -52,7 +51,7 @@ class Stream:
             _PacedWork(maker, dealer, name, self.most_bytes),
             self._noted(program.endless_pools(start.epoch, start.pool)),
             self._offer.task_options(self.needs),
-            partial(loop.call_soon_threadsafe, self._receive),
+            lambda output: loop.call_soon_threadsafe(self._receive, output),
         )
 
     def cause_of_wait(self) -> Waiting:

@@ -19,7 +19,6 @@ from feeds.schema import require_columns
 class Ready:
     steps: Steps
     batches: list[Any]
-    nbytes: int
     tensors: list[torch.Tensor]  # those that the batches are parts of
     events: list[torch.cuda.Event]
 
@@ -40,8 +39,7 @@ class BatchMaker:
         batches: list[Any] = list(zip(*columns, strict=True))
         if not self.as_tuple:
             batches = [dict(zip(names, values, strict=False)) for values in batches]
-        nbytes = sum(tensor.nbytes for tensor in splitter.tensors) or rows.nbytes
-        return Ready(steps.without_rows(), batches, nbytes, splitter.tensors, events)
+        return Ready(steps.without_rows(), batches, splitter.tensors, events)
 
 
 @dataclass

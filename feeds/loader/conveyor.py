@@ -2,21 +2,22 @@
 
 import threading
 from collections.abc import Iterator
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 from feeds.engine.orders import Order, Server
 from feeds.loader.batches import BatchMaker, Ready
 from feeds.loader.options import Options
 from feeds.loader.prefetch import Prefetch
 from feeds.loader.shares import Share, shares
-from feeds.loader.steps import Cutting, steps
+from feeds.loader.steps import Cutting, Steps, steps
 from feeds.plan.cursor import Cursor
 from feeds.plan.pools import Layout
 
-PREFETCH_BYTES = 32 << 20
+PREFETCH_BYTES = 64 << 20
 PREFETCH_BATCHES = 1024
 GROUPS_AHEAD = 8  # batches are made in groups, each this much smaller than the prefetch
 JOIN_S = 5.0
+MAKER = "feeds-batches"
 
 
 class Conveyor:
@@ -36,10 +37,12 @@ class Conveyor:
         own = _own_shares(server, layout, cursor, rank, self._stop)
         self._shares = Prefetch(own, lambda _: 1, self._stop)
         cut = steps(self._shares, cursor, cutting_for(order, options, rank))
-        self._batches = Prefetch(map(make, cut), partial(_share_of_prefetch, options), self._stop)
+        makers = self._makers = ThreadPoolExecutor(make.target.threads, MAKER)
+        started = ((makers.submit(make, some), _share_of_prefetch(options, some)) for some in cut)
+        self._batches = Prefetch(started, lambda pair: pair[1], self._stop)
 
     def next(self) -> Ready:
-        return next(self._batches)
+        return next(self._batches)[0].result()
 
     def stop(self) -> None:
         self._stop.set()
@@ -47,6 +50,8 @@ class Conveyor:
             stage.wake()
         for stage in (self._shares, self._batches):
             stage.join(JOIN_S)
+        is_maker = threading.current_thread().name.startswith(MAKER)  # the collector runs anywhere
+        self._makers.shutdown(wait=not is_maker, cancel_futures=True)
 
 
 def cutting_for(order: Order, options: Options, rank: int) -> Cutting:
@@ -68,12 +73,14 @@ def _limits(options: Options) -> tuple[int, int]:
     return batches, options.prefetch_bytes or (2**62 if options.prefetch else PREFETCH_BYTES)
 
 
-def _share_of_prefetch(options: Options, ready: Ready) -> float:
+def _share_of_prefetch(options: Options, some: Steps) -> float:
     batches, nbytes = _limits(options)
     return max(
-        len(ready.batches) / batches,
-        min(ready.nbytes / nbytes, 1 if options.prefetch_bytes else 0.5),  # two, however large
-        0.5 * ready.steps.ends_epoch,  # or a small feed would be read hundreds of epochs ahead
+        len(some.sizes) / batches,
+        min(
+            some.rows.expanded_bytes / nbytes, 1 if options.prefetch_bytes else 0.5
+        ),  # two, however large
+        0.5 * some.ends_epoch,  # or a small feed would be read hundreds of epochs ahead
     )
 
 

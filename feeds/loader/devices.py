@@ -16,6 +16,8 @@ REUSED_ARRAYS = 8
 class Host:
     """Expands columns with numpy, straight into the memory that the batch keeps."""
 
+    threads = 2  # that make batches; one core cannot write memory as fast as windows expand
+
     def tensor(self, column: Column) -> torch.Tensor:
         return torch.from_numpy(column.array(copy=True))
 
@@ -30,6 +32,8 @@ class Host:
 
 class Accelerator(Host):
     """Uploads columns in their narrow form, and expands them on the device."""
+
+    threads = 1
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -101,6 +105,9 @@ def parse_device(device: object) -> torch.device:
 
 def target_for(device: torch.device) -> Host:
     if device.type == "cpu":
+        # Once glibc has freed a block this large, it reuses smaller ones, and stops handing them
+        # back to the kernel. Otherwise every batch would fault its pages in again.
+        np.empty(31 << 20, np.uint8)
         return Host()
     if device.type != "cuda":
         return Accelerator(device)

@@ -10,7 +10,7 @@ from feeds.tally import Tally
 PUBLISH_EVERY_S = 1.0
 JUDGE_AFTER_S = 30.0
 STARVED_SHARE = 0.2
-TRAINING_SHARE = 0.1  # a loop that does less than this besides waiting is only reading
+TRAINING_SHARE = 0.15  # a loop that does less than this besides waiting is only reading
 
 
 class Meter:

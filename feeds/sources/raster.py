@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import tiledb
 
 from feeds.columns.base import Array, Column, Dense
 from feeds.columns.pieces import as_cells
@@ -21,16 +20,16 @@ from feeds.sources.raster_chunks import MAX_BYTES, Chunking, TiledAxis, cell_ran
 from feeds.sources.raster_stitched import refuse_half_stitched
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.attributes import Feature, attributes_of, read_rows
+from feeds.sources.tiledb.evolution import without_unwritten
 from feeds.sources.tiledb.member import grid_of
 from feeds.sources.tiledb.pinned import CHANGED_REMEDY, Pinned, Snapshot, digest
-from feeds.sources.tiledb.written import covers
+from feeds.sources.tiledb.written import NEVER_WRITTEN, covers
 from feeds.tally import Tally
 from feeds.windows import sliding
 from feeds.windows.cutting import Wholes, piece_field
 from feeds.windows.sliding import ORIGIN, SlidingWindow
 
 CALL = "read_tiledb_windows"
-NEVER_WRITTEN = "never written"
 MAX_WINDOW_BYTES = 2 << 30
 MAX_CHUNKS = 1 << 22
 NOTABLE_WASTE = 2
@@ -50,9 +49,9 @@ class RasterSource(Source):
     ) -> None:
         snapshot, uri = Snapshot.take(address, timestamp), address.uri
         self._pinned, self._window = snapshot.pinned, window
-        self._metadata = _metadata(snapshot)
+        self._metadata = snapshot.metadata()
         refuse_half_stitched(uri, self._metadata)
-        self._features, tilings = self._pinned.read_once(_attributes_and_tiles)
+        self._features, tilings = self._pinned.read_once(partial(_attributes_and_tiles, snapshot))
         if (box := snapshot.box) is None:
             raise DataError(f"{uri} is empty: no cell was ever written to it. Write it first.")
         self._corner = tuple(first for first, _ in box)
@@ -222,21 +221,17 @@ class _Raster:
         return wholes.pieces(np.zeros(len(ends), np.int64), origins, ends, kept, field.shape)
 
 
-def _metadata(snapshot: Snapshot) -> dict[str, object]:
-    address = snapshot.pinned.address
-    context = address.context()
-    with address.errors(), tiledb.open(address.uri, timestamp=snapshot.timestamp, ctx=context) as a:
-        return {key: a.meta[key] for key in a.meta}
-
-
-def _attributes_and_tiles(array: Any) -> tuple[dict[str, Feature], list[tuple[int, int]]]:
+def _attributes_and_tiles(
+    snapshot: Snapshot, array: Any
+) -> tuple[dict[str, Feature], list[tuple[int, int]]]:
     if array.schema.sparse:
         raise RecipeError(
             f"{CALL} cuts a dense array, but {array.uri} is sparse. Open it with read_tiledb, and "
             "cut its rows with slide."
         )
     grids = [grid_of(dimension) for dimension in array.schema.domain]
-    return attributes_of(array), [(grid.origin, grid.tile) for grid in grids]
+    features = without_unwritten(snapshot, array, attributes_of(array))
+    return features, [(grid.origin, grid.tile) for grid in grids]
 
 
 def _spans(axes: Sequence[TiledAxis], cell_bytes: int, uri: str) -> list[int]:

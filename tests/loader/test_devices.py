@@ -55,7 +55,7 @@ def test_only_the_narrow_form_is_uploaded(monkeypatch):
             return super().upload(values)
 
     monkeypatch.setattr(loaders, "target_for", Counting)
-    series = feeds.from_columns({"x": np.zeros((4000, 8), np.float32)}).rolling("x", 96)
+    series = feeds.from_columns({"x": np.zeros((40_000, 8), np.float32)}).rolling("x", 96)
     with series.shuffle().batch(256).loader(local=True, prefetch=1) as loader:
         delivered = sum(batch["x"].nbytes for batch in loader)
     assert sum(uploaded) < delivered / 20

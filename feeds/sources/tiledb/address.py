@@ -22,7 +22,7 @@ DEFAULTS = {
     "py.exact_init_buffer_bytes": "true",
     "py.init_buffer_bytes": str(24 << 20),
     "py.max_incomplete_retries": "6",  # after which a read starts again with larger buffers
-    # No background merge of tiles: it is the suspect in a rare crash of sparse reads.
+    # TileDB 2.30's background merge of tiles has a race that crashes sparse reads (in MergeUnit).
     "sm.query.sparse_global_order.preprocess_tile_merge": "0",
     "vfs.gcs.request_timeout_ms": "60000",  # how long it retries; its own 3 s end at a few 503s
 }

@@ -12,10 +12,9 @@ from feeds.sources.tiledb.cells import Cells, Stored, box_shape, read_dense
 from feeds.sources.tiledb.cutting import MAX_CHUNK_BYTES, Chunk
 from feeds.sources.tiledb.member import ChunkReader, Member, chosen, counted_keys, grid_of
 from feeds.sources.tiledb.pinned import Box, Snapshot
-from feeds.sources.tiledb.written import length, merged, whole_rows
+from feeds.sources.tiledb.written import NEVER_WRITTEN, length, merged, whole_rows
 from feeds.tally import Tally
 
-NEVER_WRITTEN = "never written"
 PARTLY_WRITTEN = "partly written"
 SAMPLE_CELLS = 16
 SMALL_TILE_BYTES = 4 << 10

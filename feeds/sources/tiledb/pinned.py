@@ -3,6 +3,7 @@
 `Snapshot.take` runs once, where the source is opened. Its `pinned` is small, and goes to the tasks.
 """
 
+import copy
 import hashlib
 import os
 import re
@@ -161,6 +162,14 @@ class Snapshot:
     def box(self) -> Box | None:
         """The bounds of all that was written."""
         return bounds(fragment.box for fragment in self.fragments)
+
+    def metadata(self) -> dict[str, object]:
+        address = self.pinned.address
+        with (
+            address.errors(),
+            tiledb.open(address.uri, timestamp=self.timestamp, ctx=address.context()) as array,
+        ):
+            return {key: copy.copy(array.meta[key]) for key in array.meta}  # or they are views
 
     def ranges(self, tiles: int) -> list[tuple[Any, Any]]:
         """A sparse array's first dimension, so many tiles at a time. Neighbours share an end."""

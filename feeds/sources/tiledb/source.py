@@ -1,6 +1,5 @@
 """One TileDB array, or several joined on their first dimension."""
 
-import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
-import tiledb
 
 from feeds.columns.base import Column
 from feeds.columns.rows import Rows
@@ -53,7 +51,7 @@ class TileDBSource(Source):
         self._metadata: dict[str, object] = {}
         self._members: dict[str | None, Member] = {}
         for name, snapshot in snapshots.items():
-            metadata = _metadata(snapshot)
+            metadata = snapshot.metadata()
             opening = partial(
                 _member, snapshot, metadata, shapes.get(name, shapes.get(None)), is_shared
             )
@@ -166,13 +164,6 @@ def _read_part(
     read: ChunkReader, chunk: Chunk, tally: Tally, array: Any
 ) -> tuple[Column, dict[str, Column]]:
     return read(array, chunk, tally)
-
-
-def _metadata(snapshot: Snapshot) -> dict[str, object]:
-    address = snapshot.pinned.address
-    context = address.context()
-    with address.errors(), tiledb.open(address.uri, timestamp=snapshot.timestamp, ctx=context) as a:
-        return {key: copy.copy(a.meta[key]) for key in a.meta}  # arrays are views of its memory
 
 
 def _member(

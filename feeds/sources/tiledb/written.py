@@ -5,6 +5,8 @@ from itertools import pairwise
 
 from feeds.sources.tiledb.pinned import Box
 
+NEVER_WRITTEN = "never written"
+
 Run = tuple[int, int]  # the first and last of consecutive coordinates
 
 
