@@ -6,24 +6,38 @@ import shlex
 import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 import feeds
 from feeds.cli.app import app
+from tests.reading import write_parts
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = " ".join((ROOT / "docs" / "reference.md").read_text().split())
-EXAMPLE = re.compile(r"^```(python|py|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(r"^```(python|console)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def bucket(gcs, tmp_path_factory):
+    """It stands for gs://bucket, with the click log that examples read."""
+    folder, rng = tmp_path_factory.mktemp("clicks"), np.random.default_rng(0)
+    columns = {name: [rng.integers(0, 2, 1500)] for name in ("age", "price", "site", "ad", "label")}
+    write_parts(folder, 500, **columns)
+    gcs.upload(folder, f"{(url := gcs.bucket())}/clicks")
+    return url
 
 
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
 )
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, bucket, gcs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    for name, value in gcs.env.items():
+        monkeypatch.setenv(name, value)
     script = types.ModuleType("__main__")
     for kind, code in EXAMPLE.findall(page.read_text()):
         if kind == "console":
@@ -31,7 +45,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             result = CliRunner().invoke(app, arguments)
             assert (program, result.exit_code) == ("feeds", 0), result.output
         else:
-            exec(compile(code, str(page), "exec"), script.__dict__)
+            exec(compile(code.replace("gs://bucket", bucket), str(page), "exec"), script.__dict__)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -42,6 +56,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_no_example_escapes_being_run():
+    assert [page.name for page in PAGES if "```py\n" in page.read_text()] == []
 
 
 def call_text(name, function):
