@@ -43,3 +43,11 @@ def ray_cluster():
     )
     yield
     ray.shutdown()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that need a Ray run in one process, while another runs all the rest."""
+    for item in items:
+        if {"ray_cluster", "head"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("ray"))
