@@ -40,6 +40,7 @@ class Watch:
     def __init__(self) -> None:
         self.peaks: dict[int, tuple[int, str]] = {}  # resident bytes, shared pages included
         self.most_own = 0  # of any process, sampled, without the node's one object store
+        self.most_pss = 0  # the same, with shared pages divided among the processes that map them
         self._read: dict[int, int] = {}
         self._done = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
@@ -65,6 +66,7 @@ class Watch:
                 sizes = {key: 1024 * int(n) for key, n in re.findall(r"(\w+):\s*(\d+) kB", status)}
                 peak = sizes["VmHWM"]
                 self.most_own = max(self.most_own, sizes["VmRSS"] - sizes["RssShmem"])
+                self.most_pss = max(self.most_pss, process.memory_full_info().pss)
                 name = "driver" if process == me else process.name()
                 if peak > self.peaks.get(process.pid, (0, ""))[0]:
                     self.peaks[process.pid] = (peak, name)
@@ -124,6 +126,7 @@ def cut_and_stitch(args: argparse.Namespace, folder: Path) -> None:
     peaks = sorted(watch.peaks.values(), reverse=True)[:5]
     print("  peak memory   ", ", ".join(f"{peak / MB:,.0f} MB ({name})" for peak, name in peaks))
     print(f"  less the store {watch.most_own / MB:,.0f} MB at most")
+    print(f"  PSS            {watch.most_pss / MB:,.0f} MB at most")
     print(f"  largest error  {largest_error(source, result, side, args.tile):.1e}")
 
 

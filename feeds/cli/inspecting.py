@@ -22,11 +22,11 @@ def show(report: Report) -> None:
     for source in report["sources"]:
         terminal.say(source["source"], "bold")
         terminal.say(
-            f"{source['summary']}; {source['chunks']:,} chunks of up to "
+            f"{source['summary']}; {source['chunks']:,} chunk(s) of up to "
             f"{source['largest_chunk_rows']:,} rows; about {terminal.size(source['bytes'])} decoded"
         )
         terminal.say(
-            f"A shuffle mixes {source['pool_rows']:,} rows from {source['pool_chunks']:,} chunks "
+            f"A shuffle mixes {source['pool_rows']:,} rows from {source['pool_chunks']:,} chunk(s) "
             "at a time."
         )
         terminal.say()
