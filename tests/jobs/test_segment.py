@@ -2,6 +2,7 @@ import importlib
 
 import matplotlib.image
 import numpy as np
+import pytest
 import tiledb
 import torch
 
@@ -10,6 +11,7 @@ from tests.jobs.running import ROOT, RUN_NAME, run_job
 from tests.windows.plain import read_raster
 
 
+@pytest.mark.slow
 def test_it_learns_and_its_stitch_equals_the_one_in_memory(ray_cluster, tmp_path, monkeypatch):
     flags = ("--side", 500, "--window", 32, "--batch-size", 4, "--epochs", 1, "--workers", 2)
     job = run_job("segment", *flags, storage=tmp_path)

@@ -1,9 +1,12 @@
 import re
 
+import pytest
+
 import feeds
 from tests.jobs.running import RUN_NAME, run_job
 
 
+@pytest.mark.slow
 def test_classify_learns_from_batches_of_one_shape(ray_cluster, tmp_path):
     job = run_job("classify", "--epochs", 1, storage=tmp_path)
     assert "'text': (50, 9)" in job.output
@@ -12,6 +15,7 @@ def test_classify_learns_from_batches_of_one_shape(ray_cluster, tmp_path):
     assert "lovely" in feeds.Vocab.load(tmp_path / RUN_NAME / "vocab.json")
 
 
+@pytest.mark.slow
 def test_language_beats_the_unigram_loss_on_plain_text(ray_cluster, tmp_path):
     text = tmp_path / "rhyme.txt"
     text.write_text("one, two, buckle my shoe\x1b\n" * 900, encoding="utf-8-sig", newline="\r\n")
@@ -22,6 +26,7 @@ def test_language_beats_the_unigram_loss_on_plain_text(ray_cluster, tmp_path):
     assert not {"\r", "\ufeff"} & set(feeds.Vocab.load(tmp_path / RUN_NAME / "vocab.json"))
 
 
+@pytest.mark.slow
 def test_forecast_beats_the_last_value_on_many_sensors(ray_cluster, tmp_path):
     job = run_job("forecast", "--epochs", 1, storage=tmp_path)
     assert job.metrics["valid_loss"] < job.metrics["valid_last_value_loss"] / 2

@@ -45,6 +45,7 @@ def test_a_worker_killed_in_mid_epoch_changes_no_weight(undisturbed, tmp_path):
         assert job.metrics[name] == undisturbed.metrics[name]
 
 
+@pytest.mark.slow
 def test_run_again_it_resumes_on_another_number_of_workers(undisturbed, tmp_path):
     shutil.copytree(undisturbed.storage, tmp_path, dirs_exist_ok=True)
     job = run_job("tabular", *FLAGS, "--workers", 1, "--epochs", 2, storage=tmp_path)

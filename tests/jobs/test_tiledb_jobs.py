@@ -4,6 +4,7 @@ import math
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import tiledb
 
 import feeds
@@ -11,6 +12,7 @@ from tests.jobs.running import ROOT, run_job
 from tests.tiledb_arrays import columns, dense
 
 
+@pytest.mark.slow
 def test_pages_writes_an_array_and_learns_from_it(ray_cluster, tmp_path):
     job = run_job("pages", "--rows", 1500, "--epochs", 1, "--batch-size", 32, storage=tmp_path)
     # Without the page, a token is one of 8 × 32.
@@ -33,6 +35,7 @@ def test_pages_takes_the_flat_layout_too(tmp_path, monkeypatch):
     assert losses.isfinite().all()
 
 
+@pytest.mark.slow
 def test_convert_goes_to_tiledb_and_back(ray_cluster, tmp_path):
     ids = range(300)
     table = pa.table(
