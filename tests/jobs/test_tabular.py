@@ -61,5 +61,7 @@ def test_other_data_under_the_same_name_is_one_clear_error(undisturbed, tmp_path
     job = run_job("tabular", "--data", data, "--label", "late", storage=tmp_path, check=False)
     assert job.status == 1
     assert job.output.count("StateError: 'model' does not fit the checkpoint") == 1
-    assert "Traceback" not in job.output
-    assert "failed" not in job.output  # it was not tried again
+    # Ray Train's housekeeping actors sometimes log their own end, when a run stops abruptly.
+    ours = re.sub(r".*\((PlacementGroupCleaner|PreemptionWatcher) pid=.*", "", job.output)
+    assert "Traceback" not in ours
+    assert not re.search(r"Worker \d+ failed", ours)  # it was not tried again
