@@ -14,7 +14,6 @@ import torch
 from benchmarks import measure, peers, product, workloads
 
 CONTESTANTS = {"feeds": product.epochs, **peers.PEERS}
-WARM_UP_S = 8.0
 FLOOR = "decode_floor"
 
 
@@ -25,13 +24,11 @@ class Result:
 
 
 def warm_up(epoch: peers.Epoch) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
-    """Runs an epoch, or its start, and returns the form of a batch."""
+    """Returns the form of a batch. The epoch is whole, as Ray ends an abandoned one's workers."""
     batches = epoch()
     first = next(batches)
-    began = time.perf_counter()
     for _ in batches:
-        if time.perf_counter() - began > WARM_UP_S:
-            break
+        pass
     return {name: (value.dtype, tuple(value.shape)) for name, value in first.items()}
 
 

@@ -1,5 +1,6 @@
 """The four workloads as feeds: the public interface, with default settings."""
 
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import feeds
 from benchmarks import workloads as w
 from benchmarks.peers import Epoch
+
+# These consumers are meant to outrun the feed.
+warnings.filterwarnings("ignore", "The training loop has waited", feeds.FeedWarning)
 
 
 def rows(workload: str, path: Path | str, **options: Any) -> feeds.Feed:

@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feeds.columns.memory import empty
 from feeds.errors import DataError, RecipeError
 from feeds.schema import Field, fixed_bytes
 
@@ -139,7 +140,7 @@ class Dense(Column):
 
     @property
     def field(self) -> Field:
-        return Field(self.values.dtype.name, self.values.shape[1:])
+        return Field(dtype_name(self.values.dtype), self.values.shape[1:])
 
     @property
     def nbytes(self) -> int:
@@ -155,12 +156,17 @@ class Dense(Column):
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> "Dense":
-        return Dense(np.concatenate([part.values for part in parts]))
+        first = parts[0].values
+        out = empty((sum(map(len, parts)), *first.shape[1:]), first.dtype)
+        return Dense(np.concatenate([part.values for part in parts], out=out))
 
     @classmethod
     def permute(cls, parts: Sequence[Self], order: Permutation) -> "Dense":
         first = parts[0].values
-        out = np.empty((len(order.destinations), *first.shape[1:]), first.dtype)
+        out = empty((len(order.destinations), *first.shape[1:]), first.dtype)
+        if len(parts) == 1 and first.flags.c_contiguous:
+            # Scattered reads are quicker than scattered writes. "raise" would use a buffer.
+            return Dense(first.take(order.sources, axis=0, out=out, mode="clip"))
         start = 0
         for part in parts:
             scatter_rows(out, order.destinations[start : start + len(part)], part.values)
@@ -175,6 +181,12 @@ class Dense(Column):
 
     def array(self, *, copy: bool = False) -> Array:
         return np.array(self.values, order="C") if copy else self.values
+
+
+@cache
+def dtype_name(dtype: np.dtype) -> str:
+    """numpy works it out in Python each time."""
+    return dtype.name
 
 
 def scatter_rows(out: Array, destinations: Array, values: Array) -> None:

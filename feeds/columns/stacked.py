@@ -1,12 +1,13 @@
-"""Columns side by side, not yet interleaved, so that a shuffle can do both in one pass."""
+"""Columns side by side, not yet interleaved, so that joining pieces takes no further copy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense, Index, Permutation, scatter_rows
+from feeds.columns.base import Array, Column, Dense, Index, Permutation
+from feeds.columns.memory import empty
 from feeds.schema import Field
 
 BLOCK_BYTES = 256 << 10  # a block and its transpose stay in the CPU's cache
@@ -34,35 +35,23 @@ class Stacked(Column):
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Dense:
-        out = parts[0]._empty(sum(map(len, parts)))
-        for rows, block in _blocks(parts):
-            out[rows] = block
+        first = parts[0].layers
+        out = empty((sum(map(len, parts)), *first[0].shape[1:], len(first)), first[0].dtype)
+        by_layer, before = np.moveaxis(out, -1, 0), 0
+        for part in parts:
+            step = max(BLOCK_BYTES * len(part) // max(part.nbytes, 1), 1)
+            for start in range(0, len(part), step):
+                block = np.array([layer[start : start + step] for layer in part.layers])
+                by_layer[:, before : before + block.shape[1]] = block
+                before += block.shape[1]
         return Dense(out)
 
     @classmethod
     def permute(cls, parts: Sequence[Self], order: Permutation) -> Dense:
-        out = parts[0]._empty(len(order.destinations))
-        for rows, block in _blocks(parts):
-            scatter_rows(out, order.destinations[rows], np.ascontiguousarray(block))
-        return Dense(out)
+        return Dense.permute([cls.concat(parts)], order)
 
     def compact(self) -> Dense:
         return Stacked.concat([self])
 
     def array(self, *, copy: bool = False) -> Array:
         return self.compact().values
-
-    def _empty(self, rows: int) -> Array:
-        first = self.layers[0]
-        return np.empty((rows, *first.shape[1:], len(self.layers)), first.dtype)
-
-
-def _blocks(parts: Sequence[Stacked]) -> Iterator[tuple[slice, Array]]:
-    """A few rows at a time, as a strided view, with their place among all the parts' rows."""
-    before = 0
-    for part in parts:
-        step = max(BLOCK_BYTES * len(part) // max(part.nbytes, 1), 1)
-        for start in range(0, len(part), step):
-            block = np.array([layer[start : start + step] for layer in part.layers])
-            yield slice(before + start, before + start + block.shape[1]), np.moveaxis(block, 0, -1)
-        before += len(part)

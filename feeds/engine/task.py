@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, count
 
+from feeds.columns.memory import keep_freed_memory
 from feeds.columns.rows import RowQueue, Rows
 from feeds.engine.chain import Chain
 from feeds.plan.pools import Layout
@@ -34,6 +35,7 @@ class Pipeline:
     layout: Layout
 
     def __call__(self, pool: Pool, tally: Tally) -> Iterator[Rows]:
+        keep_freed_memory()
         tally.dropped.update(pool.dropped)
         quota = dict(pool.quota)
         for section, pieces in enumerate(self._sections(pool.read(tally))):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from feeds.columns.base import Array, Column
+from feeds.columns.memory import keep_freed_memory
 from feeds.errors import RecipeError
 
 REUSED_ARRAYS = 8
@@ -105,9 +106,7 @@ def parse_device(device: object) -> torch.device:
 
 def target_for(device: torch.device) -> Host:
     if device.type == "cpu":
-        # Once glibc has freed a block this large, it reuses smaller ones, and stops handing them
-        # back to the kernel. Otherwise every batch would fault its pages in again.
-        np.empty(31 << 20, np.uint8)
+        keep_freed_memory()
         return Host()
     if device.type != "cuda":
         return Accelerator(device)

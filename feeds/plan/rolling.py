@@ -24,6 +24,9 @@ def windows_before(positions: Array, groups: Array, span: int, stride: int) -> A
 
 def window_starts(numbers: Array, groups: Array, span: int, stride: int) -> Array:
     """The first row of each window, given by its number among all windows."""
+    if len(groups) == 2:
+        only: Array = numbers * stride + groups[0]
+        return only
     ends = np.cumsum(counts := windows_per_group(groups, span, stride))
     group = np.searchsorted(ends, numbers, "right")
     starts: Array = groups[group] + (numbers - (ends - counts)[group]) * stride

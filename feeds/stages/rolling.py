@@ -101,9 +101,11 @@ class Rolling(PlacedStage):
     def _windows(self, rows: Rows, starts: Array) -> Rows:
         columns: dict[str, Column] = {}
         futures: dict[str, Column] = {}
+        first, last = int(starts[0]), int(starts[-1])
+        is_run = last - first + 1 == len(starts)
         for name, column in rows.columns.items():
             if name not in self.columns:
-                columns[name] = column.take(starts)
+                columns[name] = column.take(slice(first, last + 1) if is_run else starts)
                 continue
             series = column.expand().compact()
             columns[name] = Windows(series, starts, self.size)

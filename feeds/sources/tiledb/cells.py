@@ -16,6 +16,7 @@ import tiledb.libtiledb as lt
 from tiledb.datatypes import DataType
 
 from feeds.columns.base import Array
+from feeds.columns.memory import empty
 from feeds.errors import DataError
 from feeds.sources.tiledb.pinned import Box
 
@@ -105,7 +106,7 @@ def _read_sized(array: Any, box: Box, wanted: Sequence[Stored]) -> dict[str, Cel
     query.set_subarray(_subarray(array, box))
     found = {}
     for stored in wanted:
-        values = np.empty(count * (stored.values or 0), stored.item)
+        values = empty((count * (stored.values or 0),), stored.item)
         valid = np.empty(count, np.uint8) if stored.nullable else None
         query.set_data_buffer(stored.name, values, len(values))
         if valid is not None:
