@@ -26,19 +26,28 @@ def seconds_per_batch(loader: feeds.Loader) -> float:
     return (time.perf_counter() - began) / steps
 
 
-def share_waited(loader: feeds.Loader, step_seconds: float) -> float:
-    """After the first batch. The step sleeps, as a host does while its GPU works."""
+def waited(loader: feeds.Loader, step_seconds: float) -> str:
+    """After the first batch. The step sleeps, as a host does while its GPU works.
+
+    Sleeps that end late, for want of the GIL or of a core, show only in the second figure.
+    """
     next(iter(product.unread_epoch(loader)))
-    began, stepping, owed = time.perf_counter(), 0.0, 0.0
+    steps, waiting, owed = loader.stats()["steps"], 0.0, 0.0
+    began = asked = time.perf_counter()
     for _ in range(EPOCHS):
         for _ in loader:
+            given = time.perf_counter()
+            waiting += given - asked
             owed += step_seconds
-            if owed > 0:  # a sleep lasts longer than asked, so later ones make up for it
-                before = time.perf_counter()
+            if owed > 0:  # a sleep lasts longer than asked, so the next one makes up for it
                 time.sleep(owed)
-                slept = time.perf_counter() - before
-                stepping, owed = stepping + slept, max(owed - slept, -step_seconds)
-    return 1 - stepping / (time.perf_counter() - began)
+            owed = max(owed - (time.perf_counter() - given), -step_seconds)
+            asked = time.perf_counter()
+    seconds, steps = time.perf_counter() - began, loader.stats()["steps"] - steps
+    return (
+        f"waited {waiting / seconds:.2%} with steps of {step_seconds * 1e3:.2f} ms; the epochs "
+        f"took {seconds / (steps * step_seconds):.2f} times their steps"
+    )
 
 
 def first_batches(feed: feeds.Feed, rounds: int) -> feeds.Loader:
@@ -73,25 +82,24 @@ def main() -> None:
         print(workload)
         with measure.local_ray():
             if args.gcs:
-                with_stalls(workload, path)
+                with_stalls(workload, path, args.rounds)
                 continue
             with first_batches(product.feed(workload, path), args.rounds) as loader:
-                step = 2 * seconds_per_batch(loader)
-                print(
-                    f"  waited {share_waited(loader, step):.2%} with steps of {step * 1e3:.2f} ms"
-                )
+                for _ in range(args.rounds):
+                    print(f"  {waited(loader, 2 * seconds_per_batch(loader))}", flush=True)
 
 
-def with_stalls(workload: str, path: Path) -> None:
+def with_stalls(workload: str, path: Path, rounds: int) -> None:
     with emulator() as gcs:
         feed = product.feed(workload, gcs.upload(path), storage_options=gcs.options)
         with feed.loader() as loader:
             seconds_per_batch(loader)
             step = 2 * seconds_per_batch(loader)
-            print(f"  waited {share_waited(loader, step):.2%} with steps of {step * 1e3:.2f} ms")
+            print(f"  {waited(loader, step)}")
+            print(f"  With {DELAYED_SHARE:.0%} of requests {DELAY_S:g} s late:")
             with gcs.faults(delay=DELAY_S, delay_share=DELAYED_SHARE):
-                share = share_waited(loader, step)
-            print(f"  waited {share:.2%} with {DELAYED_SHARE:.0%} of requests {DELAY_S:g} s late")
+                for _ in range(rounds):
+                    print(f"  {waited(loader, step)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ class Tally:
 
     def add(self, other: "Tally") -> None:
         self.bytes_read += other.bytes_read
-        self.dropped.update(other.dropped)
+        if other.dropped:  # `update` is slow even for nothing
+            self.dropped.update(other.dropped)
         for step, seconds in other.seconds.items():
             self.seconds[step] += seconds
 

@@ -1,8 +1,9 @@
 """The background work of a loader: fetch slabs, cut steps, make batches."""
 
 import threading
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from feeds.engine.orders import Order, Server
 from feeds.loader.batches import BatchMaker, Ready
@@ -15,7 +16,8 @@ from feeds.plan.pools import Layout
 
 PREFETCH_BYTES = 64 << 20
 PREFETCH_BATCHES = 1024
-GROUPS_AHEAD = 8  # batches are made in groups, each this much smaller than the prefetch
+GROUPS_AHEAD = 8  # batches are made in groups, this much smaller than a given prefetch
+GROUP_BYTES = 16 << 20  # handing a group from thread to thread costs as much as copying 2 MB
 JOIN_S = 5.0
 MAKER = "feeds-batches"
 
@@ -37,12 +39,15 @@ class Conveyor:
         own = _own_shares(server, layout, cursor, rank, self._stop)
         self._shares = Prefetch(own, lambda _: 1, self._stop)
         cut = steps(self._shares, cursor, cutting_for(order, options, rank))
-        makers = self._makers = ThreadPoolExecutor(make.target.threads, MAKER)
-        started = ((makers.submit(make, some), _share_of_prefetch(options, some)) for some in cut)
+        self._makers = ThreadPoolExecutor(make.target.threads, MAKER)
+        self._handed_out: deque[Ready] = deque()
+        started = (self._start(make, some, _share_of_prefetch(options, some)) for some in cut)
         self._batches = Prefetch(started, lambda pair: pair[1], self._stop)
 
     def next(self) -> Ready:
-        return next(self._batches)[0].result()
+        ready = next(self._batches)[0].result()
+        self._handed_out.append(ready)
+        return ready
 
     def stop(self) -> None:
         self._stop.set()
@@ -53,16 +58,23 @@ class Conveyor:
         is_maker = threading.current_thread().name.startswith(MAKER)  # the collector runs anywhere
         self._makers.shutdown(wait=not is_maker, cancel_futures=True)
 
+    def _start(self, make: BatchMaker, some: Steps, share: float) -> tuple[Future[Ready], float]:
+        # Freeing a tensor gives up the GIL, so used batches are freed here, not in the trainer.
+        while len(self._handed_out) > 1:
+            self._handed_out.popleft()
+        return self._makers.submit(make, some), share
+
 
 def cutting_for(order: Order, options: Options, rank: int) -> Cutting:
     assert order.recipe.batching
-    batches, nbytes = _limits(options)
+    batches, _ = _limits(options)
+    cap = options.prefetch_bytes
     return Cutting(
         batching=order.recipe.batching,
         rank=rank,
         ranks=order.seating.ranks,
         most_steps=max(batches // GROUPS_AHEAD, 1),
-        most_bytes=min(nbytes, PREFETCH_BYTES) // GROUPS_AHEAD,
+        most_bytes=min(cap // GROUPS_AHEAD, GROUP_BYTES) if cap else GROUP_BYTES,
         label=order.recipe.source.label,
     )
 
@@ -75,11 +87,10 @@ def _limits(options: Options) -> tuple[int, int]:
 
 def _share_of_prefetch(options: Options, some: Steps) -> float:
     batches, nbytes = _limits(options)
+    most = 1 if options.prefetch_bytes else 0.5  # by default two batches wait, however large
     return max(
         len(some.sizes) / batches,
-        min(
-            some.rows.expanded_bytes / nbytes, 1 if options.prefetch_bytes else 0.5
-        ),  # two, however large
+        min(some.rows.expanded_bytes / nbytes, most),
         0.5 * some.ends_epoch,  # or a small feed would be read hundreds of epochs ahead
     )
 

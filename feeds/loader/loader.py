@@ -3,18 +3,21 @@
 import atexit
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from operator import length_hint
 from typing import Any, Self
 
 from feeds import state as states
 from feeds.engine.orders import Order, Server
 from feeds.engine.scanning import rows_without_pass
 from feeds.errors import FeedError, StateError, whole_number
-from feeds.loader.batches import BatchMaker, Ready
+from feeds.loader.batches import BatchMaker
 from feeds.loader.conveyor import Conveyor
 from feeds.loader.devices import parse_device, target_for
 from feeds.loader.meter import Meter
 from feeds.loader.options import Options
+from feeds.loader.steps import Steps
 from feeds.plan.cursor import Cursor
 from feeds.plan.dealing import steps_in_epoch
 
@@ -56,28 +59,22 @@ class Loader:
         self._order, self._options, self._rank, self._serve = order, options, rank, serve
         self._identity = states.Identity(order.recipe)
         self._layout = order.recipe.default_layout()
-        self._cursor = Cursor()  # stale while `_ready` has been taken from
-        self._ready: Ready | None = None
-        self._taken = 0
+        self._cursor = Cursor()
         self._global_rows = 0
+        # The group in use. A step only moves its iterator; `_settle` works out what that means.
+        self._steps: Steps | None = None
+        self._batches: Iterator[Any] = iter(())
+        self._settled = 0
         self._running: _Running | None = None
         self._make: BatchMaker | None = None
         tags = {"rank": str(rank), "source": order.recipe.source.label[:120]}
         self._meter = Meter(None if options.local else tags)
 
     def __iter__(self) -> Iterator[Any]:
-        epochs, meter = self._order.recipe.epochs, self._meter
+        epochs = self._order.recipe.epochs
         while True:
-            ready, index = self._ready, self._taken
-            if ready is None or index >= len(ready.batches):
-                ready, index = self._fetch(), 0
-            steps = ready.steps
-            if steps.sizes:
-                self._taken = index + 1
-                self._global_rows = steps.global_rows[index]
-                meter.steps += 1
-                meter.rows += steps.sizes[index]
-                yield ready.batches[index]
+            steps = self._steps if self._steps and length_hint(self._batches) else self._fetch()
+            yield from self._batches
             if steps.ends_epoch and epochs and steps.cursors[0, 0] % epochs == 0:
                 return
 
@@ -107,6 +104,7 @@ class Loader:
     @property
     def global_rows(self) -> int:
         """The rows of the last step over all ranks, without the copies of `tail="pad"`."""
+        self._settle()
         return self._global_rows
 
     def set_epoch(self, epoch: int) -> None:
@@ -145,6 +143,7 @@ class Loader:
         `rows`, `steps` and `wait_seconds` are this rank's. `bytes_read` and `dropped`, a count per
         reason, are those of the read that all ranks share.
         """
+        self._settle()
         return self._meter.stats()
 
     def close(self) -> None:
@@ -186,9 +185,20 @@ class Loader:
         return self._running
 
     def _position(self) -> Cursor:
-        if self._ready is None or not self._taken:
-            return self._cursor
-        return Cursor(*self._ready.steps.cursors[self._taken - 1].tolist())
+        self._settle()
+        return self._cursor
+
+    def _settle(self) -> None:
+        """Brings the cursor and the figures up to the last batch that was taken."""
+        if (steps := self._steps) is None:
+            return
+        before, taken = self._settled, len(steps.sizes) - length_hint(self._batches)
+        if taken > before:
+            self._settled = taken
+            self._cursor = Cursor._make(steps.cursors[taken - 1].tolist())
+            self._global_rows = steps.global_rows[taken - 1]
+            self._meter.steps += taken - before
+            self._meter.rows += sum(steps.sizes[before:taken])
 
     def _move(self, cursor: Cursor) -> None:
         if cursor != self._position():
@@ -196,13 +206,15 @@ class Loader:
             self._cursor = cursor
 
     def _pause(self) -> None:
-        self._cursor, self._ready, self._taken = self._position(), None, 0
+        self._settle()
+        self._steps = None
+        deque(self._batches, maxlen=0)  # a loop that is under way must not get these
         if self._running:
             self._running.pause()
 
-    def _fetch(self) -> Ready:
+    def _fetch(self) -> Steps:
         began = time.perf_counter()
-        self._cursor, self._ready, self._taken = self._position(), None, 0
+        self._settle()
         running = self._open()
         assert self._make
         if running.conveyor is None:
@@ -224,6 +236,9 @@ class Loader:
         except BaseException:
             running.pause()
             raise
-        self._ready, self._taken = ready, 0 if ready.batches else 1
-        self._meter.received(ready.steps.tally, time.perf_counter() - began)
-        return ready
+        steps = ready.steps
+        self._steps, self._batches, self._settled = steps, iter(ready.batches), 0
+        if not steps.sizes:  # only a dropped tail was left
+            self._cursor = Cursor._make(steps.cursors[0].tolist())
+        self._meter.received(steps.tally, time.perf_counter() - began)
+        return steps

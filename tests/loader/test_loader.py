@@ -1,6 +1,7 @@
 import gc
 import pickle
 import threading
+import weakref
 from itertools import islice
 from types import SimpleNamespace
 
@@ -47,6 +48,27 @@ def test_reset_and_set_epoch():
     next(iter(loader))
     loader.reset()
     assert values(loader) == epochs[2]
+
+
+def test_a_move_inside_a_loop_takes_effect_at_the_next_batch():
+    loader, seen = ids(12).batch(2).loader(local=True), []
+    for batch in loader:
+        seen += batch["id"].tolist()
+        if len(seen) == 4:
+            assert (loader.stats()["steps"], loader.stats()["rows"]) == (2, 4)
+            loader.reset()
+    assert seen == [0, 1, 2, 3, *range(12)]
+    assert (loader.stats()["steps"], loader.stats()["rows"]) == (8, 16)
+
+
+def test_used_batches_are_freed_off_the_training_thread():
+    threads = []
+    with ids(10_000).batch(2).loader(local=True) as loader:
+        for step, batch in enumerate(loader):
+            if step % 128 == 5 and step < 2000:
+                weakref.finalize(batch["id"], lambda: threads.append(threading.current_thread()))
+        assert len(threads) == 16
+        assert threading.current_thread() not in threads
 
 
 def test_repeat_runs_several_epochs_in_one_loop_and_resumes_within_them():
