@@ -11,10 +11,12 @@ import math
 import os
 import random
 import re
+import statistics
 import threading
 import time
 import warnings
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -30,6 +32,9 @@ from feeds.storage.base import StorageError
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 8.0
 STALLED_BYTES_PER_SECOND = 16 << 10
+STRAGGLER_FACTOR = 5  # times what the last reads took
+SHORTEST_STALL = 0.4
+TIMED_READS = 32
 UPLOAD_BLOCK = 64 << 10
 WARNING_SECONDS = 15
 IN_FLIGHT = 48  # below the session's 100 connections, so that repeats of stalled requests get one
@@ -113,11 +118,14 @@ class Client:
         self._secrets = set(_strings(token))
         self._slots = asyncio.Semaphore(IN_FLIGHT)
         self._warned = threading.Event()
+        self._read_seconds: deque[float] = deque(maxlen=TIMED_READS)
 
     async def send(self, request: Request, patience: Patience) -> Reply:
         """Retries with back-off. A stalled try keeps running beside the next; the first wins."""
         async with self._slots:
-            began, pause, stall = time.monotonic(), FIRST_PAUSE, patience.stall
+            is_read = "Range" in request.headers
+            stall = read_stall(self._read_seconds, patience.stall) if is_read else patience.stall
+            began, pause = time.monotonic(), FIRST_PAUSE
             tries: set[asyncio.Task[Reply]] = set()
             progress = _Progress()
             try:
@@ -128,6 +136,8 @@ class Client:
                     faults = [task.exception() for task in done]
                     for task in done:
                         if not isinstance(task.exception(), _PassingFault):
+                            if is_read:
+                                self._read_seconds.append(time.monotonic() - began)
                             return task.result()
                     reason = str(faults[0]) if faults else "no reply"
                     if time.monotonic() - began > WARNING_SECONDS:
@@ -219,6 +229,13 @@ class Client:
             with suppress(FeedWarning):  # even where warnings are errors, the request goes on
                 text = f"Still trying {request.subject}: {reason}."
                 warnings.warn(text, FeedWarning, stacklevel=1)
+
+
+def read_stall(recent_seconds: Sequence[float], longest: float) -> float:
+    """How long a read may be silent. Pools come in order, so a straggler holds up every rank."""
+    if len(recent_seconds) < TIMED_READS // 4:
+        return longest
+    return min(max(STRAGGLER_FACTOR * statistics.median(recent_seconds), SHORTEST_STALL), longest)
 
 
 async def _first_done(

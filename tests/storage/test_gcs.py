@@ -86,6 +86,24 @@ def test_a_reply_that_never_comes_is_asked_for_again(gcs, folder, url, monkeypat
     assert gcs.traffic().failures["silence"] > 2
 
 
+@pytest.mark.parametrize(
+    ("recent", "stall"),
+    [([], 3), ([0.01] * 7, 3), ([0.01] * 8, 0.4), ([0.25] * 9 + [10], 1.25), ([2] * 8, 3)],
+)
+def test_a_straggler_is_told_by_what_recent_reads_took(recent, stall):
+    assert gcs_client.read_stall(recent, 3) == stall
+
+
+def test_a_straggler_is_asked_for_again_long_before_the_stall_limit(gcs, folder, url, monkeypatch):
+    monkeypatch.setenv("FEEDS_GCS_STALL", "1000")
+    monkeypatch.setenv("FEEDS_GCS_DEADLINE", "30")
+    feed = feeds.read_parquet(url, storage_options=gcs.options).shuffle(seed=3, window=400)
+    gcs.traffic()
+    with gcs.faults(fail_every=20, failures=("silence",)):
+        assert batches(feed.batch(64).loader(local=True)) == shuffled(folder)
+    assert gcs.traffic().failures["silence"]
+
+
 def test_a_link_slower_than_the_stall_limit_still_delivers(gcs, url, monkeypatch):
     monkeypatch.setenv("FEEDS_GCS_STALL", "0.02")
     with gcs.faults(latency=0.1):
