@@ -1,11 +1,13 @@
 """What the cluster offers to data tasks, and what to say when it offers nothing."""
 
+import sys
 import time
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray import cloudpickle
 
 from feeds.engine.runner import Needs
 from feeds.errors import FeedError, FeedWarning
@@ -38,6 +40,9 @@ def connect(address: str | None = None) -> None:
     """Joins the cluster, or starts a local Ray if there is none."""
     if not ray.is_initialized():
         ray.init(address=address)
+    # In a spawned process this is the main script, which Ray's workers cannot import.
+    if main := sys.modules.get("__mp_main__"):
+        cloudpickle.register_pickle_by_value(main)
 
 
 def capacity(needs: Needs) -> Capacity:

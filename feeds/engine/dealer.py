@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from feeds.engine.orders import Form, Order, Waiting
-from feeds.engine.passes import RayRunner
+from feeds.engine.passes import RayRunner, not_importable
 from feeds.engine.program import Program
 from feeds.engine.ray_data import tune_for_dealer
 from feeds.engine.slabs import Key, SlabMaker, as_feed_error
@@ -35,10 +35,13 @@ class _Read:
 
 class Dealer:
     def __init__(self, packed: bytes) -> None:
-        order: Order = pickle.loads(packed)
         tune_for_dealer()
-        self._order = order
-        self._identity = Identity(order.recipe)
+        self._refusal: FeedError | None = None
+        try:
+            self._order: Order = pickle.loads(packed)
+            self._identity = Identity(self._order.recipe)
+        except (ImportError, AttributeError) as error:
+            self._refusal = not_importable(error)
         self._programs: dict[Layout, asyncio.Future[Program]] = {}
         self._reads: dict[int, _Read] = {}
         self._names = itertools.count()
@@ -51,6 +54,8 @@ class Dealer:
         self, rank: int, data: list[list[str]], recipe: list[str]
     ) -> Seating | FeedError:
         self._present.add(rank)
+        if self._refusal:
+            return self._refusal
         if difference := self._identity.difference(data, recipe):
             return RecipeError(
                 f"Rank {rank} made its loader from {difference} Make the feed once, outside the "

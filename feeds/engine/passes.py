@@ -1,6 +1,7 @@
 """One pass over data on Ray Data, driven from this process."""
 
 import queue
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ from feeds.engine.packing import unpack
 from feeds.engine.ray_data import Execution, Output
 from feeds.engine.runner import Needs
 from feeds.engine.slabs import as_feed_error
-from feeds.errors import FeedError
+from feeds.errors import FeedError, RecipeError
 
 T = TypeVar("T")
 
@@ -67,7 +68,17 @@ def task_failure(error: BaseException) -> FeedError:
             "A read task's process died on every try. A function may crash it, or a pool may not "
             f"fit in memory: try a smaller shuffle window, or memory= on map. Ray says: {error}"
         )
+    # Ray passes on a failure to unpickle a task only as text.
+    if missing := re.search(r"No module named '.+?'|Can't get attribute '.+?'", str(error)):
+        return not_importable(missing[0])
     return as_feed_error(error)
+
+
+def not_importable(reason: object) -> FeedError:
+    return RecipeError(
+        f"The feed uses code that Ray's workers cannot import: {reason}. Install it on every node, "
+        "or send it with the runtime environment's working_dir or py_modules."
+    )
 
 
 def _caught(work: Callable[[Any], T], item: Any) -> Iterator[T | FeedError]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import gc
+import sys
 import time
+import types
 import uuid
 from itertools import islice
 
@@ -81,6 +83,29 @@ def test_a_job_that_leaves_no_cpu_is_told_so():
 def test_a_task_that_fits_no_node_is_told_so():
     with pytest.raises(feeds.FeedError, match="No node can run a task with num_cpus=99"):
         next(iter(ids(10).map(dict, num_cpus=99).batch(2).loader(timeout=0.5)))
+
+
+DOUBLING = "def double(columns):\n    return {'id': 2 * columns['id']}\n"
+
+
+def module_only_here(name, monkeypatch):
+    module = types.ModuleType(name)
+    exec(DOUBLING, vars(module))
+    monkeypatch.setitem(sys.modules, name, module)
+    return module
+
+
+def test_a_spawned_process_can_use_its_main_script(monkeypatch):
+    feed = ids(3).map(module_only_here("__mp_main__", monkeypatch).double)
+    with feed.batch(3).loader() as loader:
+        assert batches(loader) == [{"id": [0, 2, 4]}]
+
+
+def test_code_that_workers_lack_is_named(monkeypatch):
+    feed = ids(3).flat_map(module_only_here("unshipped", monkeypatch).double)
+    for use in (lambda: batches(feed.batch(3).loader()), feed.count):
+        with pytest.raises(feeds.RecipeError, match="cannot import: No module named 'unshipped'"):
+            use()
 
 
 def test_on_one_cpu_a_paused_feed_piles_nothing_up_and_lets_others_run(tmp_path):
