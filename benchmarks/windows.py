@@ -26,6 +26,7 @@ import feeds
 from benchmarks.measure import MB, local_ray, spread
 
 WINDOW = feeds.SlidingWindow((256, 256), 128, edge="mirror")
+ORDERS = ("stored", "shuffled")
 BAND_CELLS = 1 << 23
 RACES = {  # shape, window
     "2-D": ((1, 3, 2048, 2048), (256, 256)),
@@ -100,18 +101,18 @@ def copy_pieces(loader: "feeds.Loader", stitcher: feeds.Stitcher) -> None:
             stitcher.add(batch["x"], batch["window_origin"])
 
 
-def cut_and_stitch(args: argparse.Namespace, folder: Path) -> None:
-    side, source = math.isqrt(int(args.gigabytes * 2**30 / 4)), str(folder / "raster")
-    write_raster(source, side, args.tile)
-    stored = sum(path.stat().st_size for path in Path(source).rglob("*") if path.is_file())
-    print(f"A float32 raster of {side:,} x {side:,} in tiles of {args.tile}: {stored / MB:,.0f} MB")
-    print(f"{WINDOW}, shuffled, on {args.ranks} ranks, with pools_ahead={args.pools_ahead}")
-    feed = feeds.read_tiledb_windows(source, WINDOW).shuffle().batch(32, tail="pad")
-    stitcher = feeds.Stitcher(WINDOW, (side, side), out=folder / "stitched")
+def cut_and_stitch(args: argparse.Namespace, source: Path, side: int, order: str) -> None:
+    stored = sum(path.stat().st_size for path in source.rglob("*") if path.is_file())
+    pools_ahead = (args.pools_ahead or None) if order == "shuffled" else None
+    print(f"{WINDOW}, {order}, on {args.ranks} ranks, with pools_ahead={pools_ahead}", flush=True)
+    feed = feeds.read_tiledb_windows(source, WINDOW)
+    feed = (feed.shuffle() if order == "shuffled" else feed).batch(32, tail="pad")
+    out = source.with_name("stitched")
+    stitcher = feeds.Stitcher(WINDOW, (side, side), out=out, overwrite=True)
     with local_ray():
         watch, task = Watch(), ray.remote(num_cpus=0)(copy_pieces)
         before, began = watch.bytes_read(), time.perf_counter()
-        loaders = feed.shards(args.ranks, pools_ahead=args.pools_ahead or None)
+        loaders = feed.shards(args.ranks, pools_ahead=pools_ahead)
         ray.get([task.remote(loader, stitcher) for loader in loaders])
         read, added = watch.bytes_read() - before, time.perf_counter()
         before = psutil.Process().io_counters().read_chars
@@ -124,10 +125,10 @@ def cut_and_stitch(args: argparse.Namespace, folder: Path) -> None:
         f"  result         {ended - added:6.1f} s, reading back {reread / stored:.2f} x as pieces"
     )
     peaks = sorted(watch.peaks.values(), reverse=True)[:5]
-    print("  peak memory   ", ", ".join(f"{peak / MB:,.0f} MB ({name})" for peak, name in peaks))
-    print(f"  less the store {watch.most_own / MB:,.0f} MB at most")
-    print(f"  PSS            {watch.most_pss / MB:,.0f} MB at most")
-    print(f"  largest error  {largest_error(source, result, side, args.tile):.1e}")
+    print("  resident      ", ", ".join(f"{peak / MB:,.0f} MiB ({name})" for peak, name in peaks))
+    print(f"  less the store {watch.most_own / MB:,.0f} MiB at most")
+    print(f"  PSS            {watch.most_pss / MB:,.0f} MiB at most")
+    print(f"  largest error  {largest_error(str(source), result, side, args.tile):.1e}", flush=True)
 
 
 def seconds(action: Callable[[], object]) -> float:
@@ -168,12 +169,17 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=4, help="of the raster; 0 skips it")
     parser.add_argument("--tile", type=int, default=256, help="the side of the raster's tiles")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--pools-ahead", type=int, default=2, help="0 lets the loader choose")
+    parser.add_argument("--pools-ahead", type=int, default=2, help="if shuffled; 0 is the default")
+    parser.add_argument("--orders", nargs="+", choices=ORDERS, default=ORDERS)
     parser.add_argument("--rounds", type=int, default=5, help="against MONAI; 0 skips it")
     args = parser.parse_args()
     if args.gigabytes > 0:
         with tempfile.TemporaryDirectory(prefix="feeds-windows-") as folder:
-            cut_and_stitch(args, Path(folder))
+            side, source = math.isqrt(int(args.gigabytes * 2**30 / 4)), Path(folder, "raster")
+            write_raster(str(source), side, args.tile)
+            print(f"A float32 raster of {side:,} x {side:,} in tiles of {args.tile}")
+            for order in args.orders:
+                cut_and_stitch(args, source, side, order)
     if args.rounds > 0:
         race(args.rounds)
 

@@ -147,7 +147,8 @@ class Padded(Column):
             starts, stops = starts[rows.picks], stops[rows.picks]
         lengths = stops - starts
         width = self.frame.width_of(lengths)
-        out = np.full((len(lengths) * width, *cells.shape[1:]), fill)
+        shape = (len(lengths) * width, *cells.shape[1:])
+        out = np.full(shape, fill) if any(fill.tobytes()) else np.zeros(shape, fill.dtype)
         if out.size:
             places = np.arange(0, len(out), width)
             if self.frame.pads_left:

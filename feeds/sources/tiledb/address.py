@@ -181,4 +181,23 @@ def _threads() -> int:
 
 @lru_cache(maxsize=16)
 def _context(settings: Settings, process: int) -> Any:
-    return tiledb.Ctx(tiledb.Config(dict(settings)))
+    with _starting_batch_threads():
+        return tiledb.Ctx(tiledb.Config(dict(settings)))
+
+
+@contextlib.contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """Threads that start meanwhile never preempt the one that wakes them.
+
+    A query runs its own pieces of work, but spins if one of TileDB's threads has taken them first.
+    """
+    is_changed = False
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
