@@ -31,7 +31,8 @@ class Prefetch(Generic[T]):
 
     def __next__(self) -> T:
         with self._changed:
-            self._changed.wait_for(lambda: self._ready or self._error)
+            if not self._ready:
+                self._changed.wait_for(lambda: self._ready or self._error or self._stop.is_set())
             if not self._ready:
                 raise self._error or Stopped
             self._changed.notify_all()
@@ -40,7 +41,7 @@ class Prefetch(Generic[T]):
     def wake(self) -> None:
         """Call it after setting `stop`."""
         with self._changed:
-            self._error = self._error or Stopped()
+            self._error = None  # its traceback leads back here, and holds slabs on the way
             self._ready.clear()
             self._changed.notify_all()
 
@@ -54,7 +55,7 @@ class Prefetch(Generic[T]):
                 self._put(next(self._items))
         except BaseException as error:
             with self._changed:
-                self._error = error
+                self._error = None if self._stop.is_set() else error
                 self._changed.notify_all()
         finally:
             self._items = iter(())

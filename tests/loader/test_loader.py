@@ -1,6 +1,8 @@
+import contextlib
 import gc
 import pickle
 import threading
+import time
 import weakref
 from itertools import islice
 from types import SimpleNamespace
@@ -10,6 +12,7 @@ import pytest
 import torch
 
 import feeds
+from feeds.engine.slabs import Block
 from feeds.loader import meter
 from feeds.tally import Tally
 from tests.reading import batches
@@ -201,3 +204,28 @@ def test_a_small_feed_is_read_only_a_few_epochs_ahead():
     ):
         ahead = [len(calls) - epoch for epoch in range(200) for _ in loader]
     assert max(ahead) <= 6
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_closed_loader_lets_go_of_its_slabs_without_the_collector(fails):
+    def slow(columns):
+        if columns["id"][0] >= 256:
+            time.sleep(0.2)  # so that the loader's threads are waiting when it is closed
+            assert not fails
+        return columns
+
+    def blocks():
+        return sum(type(thing) is Block for thing in gc.get_objects())
+
+    gc.collect()
+    before = blocks()
+    gc.disable()
+    try:
+        with (
+            contextlib.suppress(feeds.DataError),
+            ids(4096).map(slow).batch(100).loader(local=True) as loader,
+        ):
+            values(islice(loader, 3 if fails else 1))
+        assert blocks() == before
+    finally:
+        gc.enable()
