@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from feeds.opening.tiledb import read_tiledb
     from feeds.opening.windows import read_tiledb_windows
     from feeds.schema import Field
+    from feeds.stitching.stitcher import Stitcher
     from feeds.windows.sliced import Sliced
     from feeds.windows.sliding import SlidingWindow
-    from feeds.windows.stitcher import Stitcher
 
 __all__ = [
     "Categories",
@@ -58,7 +58,7 @@ _HOMES = {
     "Scaler": "fitting.scaler",
     "Sliced": "windows.sliced",
     "SlidingWindow": "windows.sliding",
-    "Stitcher": "windows.stitcher",
+    "Stitcher": "stitching.stitcher",
     "Vocab": "fitting.vocab",
     "from_columns": "opening.memory",
     "mix": "opening.mix",

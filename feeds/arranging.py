@@ -36,7 +36,7 @@ def rolling(
 
 def take(recipe: Recipe, count: int) -> Recipe:
     stages = recipe.stages
-    last_placed = max((i + 1 for i, stage in enumerate(stages) if stage.placed), default=0)
+    last_placed = recipe.placed_stages
     by_quota = isinstance(recipe.source, Mix)
     is_random = any(stage.varies_by_epoch for stage in stages[:last_placed])
     for stage, schema in zip(stages[last_placed:], recipe.schemas[last_placed:], strict=False):

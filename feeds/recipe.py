@@ -70,6 +70,25 @@ class Recipe:
         parts = self.source.parts.values() if isinstance(self.source, Mix) else ()
         return self.shuffle is not None or any(part.is_shuffled for part in parts)
 
+    @property
+    def placed_stages(self) -> int:
+        """How many stages run chunk by chunk: those up to the last placed one."""
+        return max((index + 1 for index, one in enumerate(self.stages) if one.placed), default=0)
+
+    @property
+    def resources(self) -> dict[str, float]:
+        """Stages share a task, which gets the most that any of them asks for."""
+        asked = [stage.resources for stage in self.stages]
+        if isinstance(self.source, Mix):
+            asked += (part.resources for part in self.source.parts.values())
+        return {name: max(one.get(name, 0) for one in asked) for name in set().union(*asked)}
+
+    def sources(self) -> list[tuple[Source, "Recipe"]]:
+        """Each source, inside any mix too, with the recipe that reads it."""
+        if isinstance(self.source, Mix):
+            return [found for part in self.source.parts.values() for found in part.sources()]
+        return [(self.source, self)]
+
     def then(self, stage: Stage) -> "Recipe":
         self._check_order(stage)
         schema = None if self.schema is None else stage.output_schema(self.schema)

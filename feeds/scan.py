@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from feeds.columns.base import Array
 from feeds.columns.rows import Rows
+from feeds.plan.arrays import Array
 from feeds.schema import Schema
 
 T = TypeVar("T")

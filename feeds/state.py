@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
-from feeds.errors import StateError
+from feeds.errors import StateError, other_version
 from feeds.plan.cursor import Cursor
 from feeds.plan.pools import Layout
 from feeds.recipe import Mix, Recipe
@@ -23,7 +23,7 @@ class Identity:
     """The data and the recipe that a state must share with the loader that takes it."""
 
     def __init__(self, recipe: Recipe) -> None:
-        sources = _sources(recipe)
+        sources = [source for source, _ in recipe.sources()]
         self.data = [[s.manifest.identity, s.manifest.summary] for s in sources]
         self.recipe = _shortened(_order_shaping_calls(recipe), MAX_RECIPE_BYTES * len(sources))
         self._remedies = [source.changed_remedy for source in sources]
@@ -55,10 +55,7 @@ def from_state(state: object, identity: Identity) -> tuple[Cursor, Layout, str |
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError("This is not a loader's state. Pass what state_dict() returned.")
     if state["version"] != VERSION:
-        raise StateError(
-            f"The state has format version {state['version']!r}, and this release reads version "
-            f"{VERSION}. Upgrade feeds."
-        )
+        raise StateError(other_version("The state", state["version"], VERSION))
     try:
         cursor = Cursor(*(_count(state[name], least=0) for name in Cursor._fields))
         layout = _layout_from_json(state["layout"])
@@ -71,12 +68,6 @@ def from_state(state: object, identity: Identity) -> tuple[Cursor, Layout, str |
             f"The loader's state is damaged ({error!r}). Use an earlier one."
         ) from None
     return cursor, layout, identity.difference(data, recipe)
-
-
-def _sources(recipe: Recipe) -> list[Any]:
-    if isinstance(recipe.source, Mix):
-        return [source for part in recipe.source.parts.values() for source in _sources(part)]
-    return [recipe.source]
 
 
 def _order_shaping_calls(recipe: Recipe) -> list[str]:

@@ -12,6 +12,7 @@ from pyarrow.fs import FileType
 
 from feeds.checkpoints import folder
 from feeds.errors import RecipeError, StateError
+from feeds.loader.making import in_ray_train
 
 __all__ = ["checkpoint", "load", "restore"]
 
@@ -75,11 +76,10 @@ def _reportable(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _seat(call: str) -> tuple[int, int]:
-    try:
-        context = ray.train.get_context()
-        return context.get_world_rank(), context.get_world_size()
-    except RuntimeError:
+    if not in_ray_train():
         raise RecipeError(
             f"feeds.train.{call}() works inside a Ray Train worker's training function. "
             "Elsewhere, feeds.train.load() reads a checkpoint."
-        ) from None
+        )
+    context = ray.train.get_context()
+    return context.get_world_rank(), context.get_world_size()

@@ -9,7 +9,9 @@ PACKAGE = Path(__file__).parent.parent / "feeds"
 LAYERS = [  # each may import its own and those before it
     {"errors", "lazy", "schema", "tally", "plan"},
     {"columns", "storage", "scan"},
-    {"sinks", "sources", "stages", "fitting", "windows"},
+    {"windows"},
+    {"sources", "stages", "fitting"},
+    {"sinks", "stitching"},
     {"recipe", "state"},
     {"engine"},
     {"loader"},
@@ -46,7 +48,10 @@ def test_no_part_imports_one_above_it():
     ("parts", "banned"),
     [
         ({"plan"}, {"ray", "torch", "pyarrow", "tiledb"}),
-        ({"columns", "storage", "sources", "sinks", "stages", "fitting"}, {"ray", "torch"}),
+        (
+            {"columns", "storage", "sources", "sinks", "stitching", "stages", "fitting"},
+            {"ray", "torch"},
+        ),
         ({"engine"}, {"torch"}),
     ],
 )

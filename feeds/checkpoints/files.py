@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from feeds.checkpoints.tree import Flattener, unflatten
-from feeds.errors import StateError, nearest_names
+from feeds.errors import StateError, nearest_names, other_version
 
 FORMAT = "feeds checkpoint"
 VERSION = 1
@@ -71,10 +71,7 @@ def _check_version(saved: Any, where: str) -> None:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise StateError(f"The checkpoint in {where} was not written by feeds.train.checkpoint.")
     if saved["version"] != VERSION:
-        raise StateError(
-            f"The checkpoint in {where} has format version {saved['version']!r}, and this release "
-            f"reads version {VERSION}. Upgrade feeds."
-        )
+        raise StateError(other_version(f"The checkpoint in {where}", saved["version"], VERSION))
 
 
 def _named(values: Mapping[str, Any], key: str, where: str) -> Any:

@@ -8,14 +8,14 @@ from feeds.cli import terminal
 from feeds.cli.terminal import Report
 from feeds.feed import Feed
 from feeds.plan.pools import Pools, spread_pools
-from feeds.recipe import Mix, Recipe
+from feeds.recipe import Recipe
 from feeds.sources.base import Source
 
 WEAK_SHUFFLE_CHUNKS = 8
 
 
 def inspect(feed: Feed) -> Report:
-    return {"sources": [_source_report(*found) for found in _sources(feed._recipe)]}
+    return {"sources": [_source_report(*found) for found in feed._recipe.sources()]}
 
 
 def show(report: Report) -> None:
@@ -45,14 +45,6 @@ def show(report: Report) -> None:
 def _shape(column: Report) -> str:
     axes = ", ".join("?" if size is None else str(size) for size in column["shape"])
     return f"({axes})" + (" sparse" if column["sparse"] else "")
-
-
-def _sources(recipe: Recipe) -> Iterator[tuple[Source, Recipe]]:
-    if isinstance(recipe.source, Mix):
-        for part in recipe.source.parts.values():
-            yield from _sources(part)
-    else:
-        yield recipe.source, recipe
 
 
 def _source_report(source: Source, recipe: Recipe) -> Report:

@@ -7,13 +7,12 @@ from functools import cache, cached_property
 from typing import Any, Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feeds.columns.memory import empty
 from feeds.errors import DataError, RecipeError
+from feeds.plan.arrays import Array
 from feeds.schema import Field, fixed_bytes
 
-Array = NDArray[Any]
 Index = Array | slice  # row numbers, or a slice with a positive step
 
 

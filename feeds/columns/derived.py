@@ -6,8 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense, Device, Index, Permutation
+from feeds.columns.base import Column, Dense, Device, Index, Permutation
 from feeds.columns.rows import concat, permute
+from feeds.plan.arrays import Array
 from feeds.schema import Field
 
 

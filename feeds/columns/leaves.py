@@ -11,8 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feeds.columns.base import Array
-from feeds.columns.ragged import offsets_of
+from feeds.plan.arrays import Array, offsets_of
 
 types = pa.types
 LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType, pa.FixedSizeListType)

@@ -1,11 +1,11 @@
 """Arrays in memory that the process has used before. A fresh page costs more than copying one."""
 
 import math
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+
+from feeds.plan.arrays import Array
 
 HEAP_BYTES = 31 << 20  # just under the largest block that glibc will keep on its heap
 POOLED_BYTES = 1 << 20
@@ -16,7 +16,7 @@ def keep_freed_memory() -> None:
     np.empty(HEAP_BYTES, np.uint8)
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype) -> NDArray[Any]:
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Like `np.empty`. Large arrays come from Arrow's pool, which holds what the decoder freed."""
     nbytes = math.prod(shape) * dtype.itemsize
     if nbytes < POOLED_BYTES:

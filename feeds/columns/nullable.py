@@ -6,8 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense, Index
+from feeds.columns.base import Column, Dense, Index
 from feeds.errors import DataError
+from feeds.plan.arrays import Array
 from feeds.schema import Field
 
 

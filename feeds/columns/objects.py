@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.arrow import rows_from_arrow, schema_from_arrow
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text
 from feeds.errors import DataError
+from feeds.plan.arrays import Array
 
 
 def rows_to_numpy(rows: Rows) -> dict[str, Array]:

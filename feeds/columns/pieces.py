@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense, Device, Index, spans
+from feeds.columns.base import Column, Dense, Device, Index, spans
 from feeds.columns.nullable import Nullable, with_nulls
-from feeds.columns.ragged import Ragged, offsets_of, ranges
+from feeds.columns.ragged import Ragged
 from feeds.columns.rows import concat
 from feeds.errors import DataError
+from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.schema import Field
 
 Cells = Dense | Nullable  # of one axis, contiguous

@@ -7,8 +7,9 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from feeds.columns.base import Array, Column, Dense, Index
+from feeds.columns.base import Column, Dense, Index
 from feeds.columns.rows import concat
+from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.schema import Field
 
 
@@ -85,19 +86,6 @@ class Ragged(Column):
     def check(self, name: str) -> None:
         if not isinstance(self.items, Dense):
             self.flat().check(name)
-
-
-def offsets_of(lengths: Array) -> Array:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
-
-
-def ranges(starts: Array, lengths: Array) -> Array:
-    """`arange(start, start + length)` for each pair, joined."""
-    offsets = offsets_of(lengths)
-    joined: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-    return joined
 
 
 def _picked_lists(items: Array, offsets: Array, picks: Array) -> Array:

@@ -6,8 +6,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Device, Index
-from feeds.columns.ragged import Ragged, offsets_of, ranges
+from feeds.columns.base import Column, Device, Index
+from feeds.columns.ragged import Ragged
+from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.schema import Field
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
 from feeds.columns.derived import Derived
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.padded import lists_cut_to
 from feeds.columns.ragged import Ragged
+from feeds.plan.arrays import Array
 from feeds.schema import Field
 
 

@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense, Device, Index
+from feeds.columns.base import Column, Dense, Device, Index
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.errors import DataError
-from feeds.schema import Field
+from feeds.plan.arrays import Array
+from feeds.schema import Field, fixed_bytes
 
 MAX_DENSE_ROW_BYTES = 1 << 30
 
@@ -44,7 +45,7 @@ class Sparse(Column):
 
     @property
     def expanded_bytes(self) -> int:
-        return max(len(self) * self._row_bytes(), self.nbytes)
+        return max(super().expanded_bytes, self.nbytes)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -95,14 +96,10 @@ class Sparse(Column):
     def check(self, name: str) -> None:
         self.cells.check(name)
 
-    def _row_bytes(self) -> int:
-        field = self.field
-        return np.dtype(field.dtype).itemsize * math.prod(size or 0 for size in field.shape)
-
     def _require_room(self) -> None:
-        if self._row_bytes() > MAX_DENSE_ROW_BYTES:
+        if (nbytes := fixed_bytes(self.field)) > MAX_DENSE_ROW_BYTES:
             raise DataError(
-                f"a row of {self.field} would take {self._row_bytes():,} bytes when dense, and the "
+                f"a row of {self.field} would take {nbytes:,} bytes when dense, and the "
                 "limit is 1 GiB. Use loader(sparse=True), or give read_tiledb a smaller shape=."
             )
 

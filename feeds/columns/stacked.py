@@ -6,8 +6,9 @@ from typing import Self
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense, Index, Permutation
+from feeds.columns.base import Column, Dense, Index, Permutation
 from feeds.columns.memory import empty
+from feeds.plan.arrays import Array
 from feeds.schema import Field
 
 BLOCK_BYTES = 256 << 10  # a block and its transpose stay in the CPU's cache

@@ -7,7 +7,8 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from feeds.columns.base import Array, Column, Index
+from feeds.columns.base import Column, Index
+from feeds.plan.arrays import Array
 from feeds.schema import Field
 
 

@@ -12,10 +12,10 @@ from itertools import chain, groupby
 
 import numpy as np
 
-from feeds.columns.base import Array
 from feeds.columns.rows import RowQueue, Rows
 from feeds.engine.chain import Chain, timed
 from feeds.errors import DataError
+from feeds.plan.arrays import Array
 from feeds.recipe import Step
 from feeds.schema import Schema
 from feeds.sources.base import Source, Span

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
-from feeds.columns.base import Array, Permutation
+from feeds.columns.base import Permutation
 from feeds.columns.rows import RowQueue, Rows, permute_rows
 from feeds.columns.text import Text
 from feeds.engine.chunks import changed_count_error
@@ -17,6 +17,7 @@ from feeds.engine.supply import PoolSupply
 from feeds.engine.task import Pipeline, Pool, PoolReader
 from feeds.errors import DataError
 from feeds.plan import mixing
+from feeds.plan.arrays import Array
 from feeds.plan.pools import Layout
 from feeds.recipe import Mix
 from feeds.tally import Tally

@@ -6,19 +6,17 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
-from feeds.columns.base import Array
-from feeds.columns.rows import Rows
 from feeds.engine import chunks as chunked
 from feeds.engine.chain import Chain
 from feeds.engine.mixing import MixedSupply
 from feeds.engine.runner import Needs, Runner, with_progress
-from feeds.engine.supply import PoolSupply
+from feeds.engine.supply import ChunkSupply, PoolSupply
 from feeds.engine.survey import survey
-from feeds.engine.task import Pipeline, Pool, PoolReader
+from feeds.engine.task import Pipeline, Pool
 from feeds.errors import StateError
-from feeds.plan.pools import Layout, Pools, ordered_pools, spread_pools
+from feeds.plan.arrays import Array
+from feeds.plan.pools import Layout
 from feeds.recipe import Mix, Recipe
-from feeds.sources.base import Span
 from feeds.stages.placed import Survey
 from feeds.tally import Tally
 
@@ -29,9 +27,8 @@ class Program:
     def __init__(
         self, recipe: Recipe, layout: Layout, run: Runner, wanted: Collection[str] | None = None
     ) -> None:
-        self.recipe, self.layout, self._run, self._wanted = recipe, layout, run, wanted
-        # Stages up to the last placed one run chunk by chunk; the others, pool by pool.
-        self._first = max((i + 1 for i, s in enumerate(recipe.stages) if s.placed), default=0)
+        self.recipe, self.layout, self._run = recipe, layout, run
+        self._first = recipe.placed_stages  # the others run pool by pool
         self._steps = recipe.steps[self._first :]
         self._stages = Chain(recipe.schemas[self._first], self._steps, wanted)
         self.pipeline = Pipeline(self._stages, layout)
@@ -40,11 +37,7 @@ class Program:
 
     @cached_property
     def needs(self) -> Needs:
-        return Needs(task_resources(self.recipe), self._supply.pool_bytes)
-
-    def check_columns(self) -> None:
-        """Raises now if a column in use cannot be read."""
-        Chain(self.recipe.source.schema, self.recipe.steps, self._wanted)
+        return Needs(self.recipe.resources, self._supply.pool_bytes)
 
     def pool_count(self, epoch: int) -> int:
         quotas, _ = self._quotas(epoch)
@@ -92,13 +85,13 @@ class Program:
 
     def steady_pool_rows(self, epoch: int) -> Array:
         """Like `pool_rows`, but one pass serves all epochs if the stages treat each row alone."""
+        if (known := self.known_pool_rows(epoch)) is not None:
+            return known
         stages = [step.stage for step in self._steps]
         last = max((i + 1 for i, s in enumerate(stages) if s.goes_by_values), default=0)
         row_wise = [s for s in stages[:last] if not s.shuffles]
-        if (known := self.known_pool_rows(epoch)) is not None:
-            return known
         if (
-            not isinstance(self._supply, _ChunkSupply)
+            not isinstance(self._supply, ChunkSupply)
             or any(s.needs_pool or s.varies_by_epoch or s.limits_rows for s in row_wise)
             or any(s.rows_per_row(None) != 1 for s in stages[last:])
         ):
@@ -112,7 +105,7 @@ class Program:
 
     @property
     def _pass_needs(self) -> Needs:
-        return Needs(task_resources(self.recipe))
+        return Needs(self.recipe.resources)
 
     def _takes(self) -> list[tuple[int, int]]:
         """The index and the ordinal of each `take` that goes by quota."""
@@ -146,7 +139,7 @@ class Program:
                 raise StateError("The loader's state is damaged: its layout is not that of a mix.")
             layouts = zip(mix.parts.values(), self.layout.parts, strict=True)
             return MixedSupply(mix, self.layout, partial(_programs, list(layouts), self._run))
-        return _ChunkSupply(self._chunks, self.layout, self.recipe)
+        return ChunkSupply(self._chunks, self.layout, self.recipe)
 
     @cached_property
     def _chunks(self) -> chunked.Chunks:
@@ -179,52 +172,10 @@ class Program:
         return found
 
 
-class _ChunkSupply(PoolSupply):
-    def __init__(self, chunks: chunked.Chunks, layout: Layout, recipe: Recipe) -> None:
-        self._chunks, self._layout, self._shuffle = chunks, layout, recipe.shuffle
-        self.pools = lru_cache(4)(self._pools)
-        self.dropped = chunks.dropped
-        self.pool_bytes = int(self.pools(0).sums(chunks.stored_bytes).mean())
-        if layout.section_rows:
-            row_bytes = int(chunks.stored_bytes.sum() // max(chunks.stored_rows.sum(), 1))
-            self.pool_bytes = min(self.pool_bytes, layout.section_rows * row_bytes)
-
-    def _pools(self, epoch: int) -> Pools:
-        rows, size = self._chunks.stored_rows, self._layout.pool_rows
-        if self._shuffle:
-            return spread_pools(rows, size, self._shuffle.seed, epoch)
-        return self.pools(0) if epoch else ordered_pools(rows, size)
-
-    def count(self, epoch: int) -> int:
-        return len(self.pools(epoch))
-
-    def rows(self, epoch: int) -> Array | None:
-        return None if self._chunks.counts is None else self.pools(epoch).sums(self._chunks.counts)
-
-    def stored_rows(self, epoch: int) -> Array:
-        return self.pools(epoch).sums(self._chunks.stored_rows)
-
-    def reader(self, epoch: int, pool: int, columns: Collection[str] | None) -> PoolReader:
-        spans = [Span(chunk) for chunk in self.pools(epoch)[pool]]
-        return partial(_read_chunks, self._chunks.reader(spans, columns), epoch)
-
-
-def task_resources(recipe: Recipe) -> dict[str, float]:
-    """Stages share a task, which gets the most that any of them asks for."""
-    asked = [stage.resources for stage in recipe.stages]
-    if isinstance(recipe.source, Mix):
-        asked += map(task_resources, recipe.source.parts.values())
-    return {name: max(one.get(name, 0) for one in asked) for name in set().union(*asked)}
-
-
 def _programs(
     parts: list[tuple[Recipe, Layout]], run: Runner, wanted: Collection[str] | None
 ) -> list[Program]:
     return [Program(recipe, layout, run, wanted) for recipe, layout in parts]
-
-
-def _read_chunks(read: chunked.ChunkReader, epoch: int, tally: Tally) -> Iterator[Rows]:
-    return map(lambda piece: piece[1], read(epoch, tally))  # noqa: C417
 
 
 def _count(pipeline: Pipeline, pool: Pool) -> int:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from feeds.columns.base import Array
 from feeds.columns.rows import Rows
 from feeds.engine.program import Program
 from feeds.engine.runner import Needs, Runner, default_timeout, run_here, with_progress
 from feeds.engine.task import Pipeline, Pool
 from feeds.errors import DataError
+from feeds.plan.arrays import Array
 from feeds.plan.pools import Layout
 from feeds.recipe import Recipe
 from feeds.scan import Scan

@@ -7,12 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feeds.columns.base import Array
-from feeds.columns.ragged import offsets_of, ranges
 from feeds.columns.rows import Rows, concat_rows, recut
 from feeds.engine.task import Pipeline, Pool
 from feeds.errors import DataError, FeedError
 from feeds.plan import buckets
+from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.plan.dealing import Batching, Seating
 from feeds.recipe import Recipe, check_batch_schema
 from feeds.tally import Tally
@@ -153,7 +152,7 @@ class SlabMaker:
         yield _joined(held) if held else _Piece(Rows({}, 0), no_batches), True
 
     def _blocks(self, header: Header, rows: Rows) -> Iterator[Rows]:
-        rows = rows.compact()
+        rows = rows.compact()  # once, or each block would interleave a stack again
         if self.seating.blocks == 1:
             yield rows
             return
@@ -178,10 +177,10 @@ def _joined(pieces: list[_Piece]) -> _Piece:
 def _expanded(piece: _Piece) -> Iterator[_Piece]:
     """The piece with plain columns, a block's worth at a time."""
     rows, sizes = piece
-    header = Header(key=Key(0, 0, 0), rows=len(rows), sizes=sizes)
-    step = max(header.units * BLOCK_BYTES // max(rows.expanded_bytes, 1), 1)
     bounds = np.arange(len(rows) + 1) if sizes is None else offsets_of(sizes)
-    for start in range(0, header.units, step):
-        stop = min(start + step, header.units)
+    units = len(bounds) - 1
+    step = max(units * BLOCK_BYTES // max(rows.expanded_bytes, 1), 1)
+    for start in range(0, units, step):
+        stop = min(start + step, units)
         part = rows.take(slice(int(bounds[start]), int(bounds[stop]))).expand()
         yield _Piece(part, None if sizes is None else sizes[start:stop])

@@ -8,11 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feeds.columns.arrow import rows_to_arrow
-from feeds.columns.base import Array
-from feeds.columns.ragged import offsets_of
 from feeds.engine.chunks import ChunkReader, Chunks
 from feeds.engine.runner import Needs, Runner, with_progress
 from feeds.errors import DataError
+from feeds.plan.arrays import Array, offsets_of
 from feeds.plan.pools import ordered_pools
 from feeds.sources.base import Span
 from feeds.stages.placed import Survey

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
+from feeds.columns.exact import python_value, would_change
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
@@ -21,10 +22,10 @@ from feeds.errors import DataError, RecipeError, whole_number
 from feeds.fitting import saving
 from feeds.fitting.checks import ids_below, require_fitted
 from feeds.fitting.counts import Counts
+from feeds.plan.arrays import Array
 from feeds.scan import Scan
 from feeds.schema import Field, Schema, field_named
 from feeds.stages.base import RowStage
-from feeds.stages.cast import would_change
 
 SLICE_BYTES = 8 << 20
 
@@ -206,7 +207,7 @@ def _known_values(name: object, given: Iterable[Any]) -> pa.Array:
     )
     if not isinstance(name, str) or isinstance(given, str) or not isinstance(given, Iterable):
         raise problem
-    values = [value.item() if isinstance(value, np.generic) else value for value in given]
+    values = [python_value(value) for value in given]
     if values and values[0] is None:  # as `Categories.values` gives them
         del values[0]
     kinds = {kind.__name__ for kind in set(map(type, values))}

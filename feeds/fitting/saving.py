@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from feeds.errors import RecipeError, StateError
+from feeds.errors import RecipeError, StateError, other_version
 from feeds.storage.places import Stores, full_path
 
 VERSION = 1
@@ -44,10 +44,7 @@ def loading(kind: str, path: Location, options: StorageOptions) -> Iterator[dict
         holds = f" It holds a {found!r:.40}." if found else ""
         raise StateError(f"{name} was not written by {kind.title()}.save.{holds}")
     if type(version := saved.get("version")) is int and version > VERSION:
-        raise StateError(
-            f"{name} has format version {version}, and this release reads version {VERSION}. "
-            "Upgrade feeds."
-        )
+        raise StateError(other_version(name, version, VERSION))
     try:
         if version != VERSION:
             raise ValueError(f"{version!r:.40} is not a format version")

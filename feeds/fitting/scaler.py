@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.errors import DataError, RecipeError
 from feeds.fitting import saving
 from feeds.fitting.checks import require_fitted
+from feeds.plan.arrays import Array
 from feeds.scan import Scan
 from feeds.schema import Schema
 from feeds.stages.base import RowStage

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feeds.columns.base import Array, Column
-from feeds.columns.ragged import offsets_of
+from feeds.columns.base import Column
 from feeds.columns.text import Text, text_buffers
 from feeds.errors import DataError, RecipeError, one_of
+from feeds.plan.arrays import Array, offsets_of
 from feeds.schema import Schema, field_named
 
 SLICE_BYTES = 4 << 20  # tokens take many times the room of their text until they are ids

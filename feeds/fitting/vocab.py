@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feeds.columns.base import Array
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text
 from feeds.errors import DataError, RecipeError, whole_number
@@ -20,6 +19,7 @@ from feeds.fitting import saving
 from feeds.fitting.checks import ids_below
 from feeds.fitting.counts import Counts
 from feeds.fitting.splitting import Splitter, Tokens, require_text, text_slices
+from feeds.plan.arrays import Array
 from feeds.scan import Scan
 
 SPECIAL = ("<pad>", "<unk>", "<bos>", "<eos>")

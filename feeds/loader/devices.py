@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from feeds.columns.base import Array, Column
+from feeds.columns.base import Column
 from feeds.columns.memory import keep_freed_memory
 from feeds.errors import RecipeError
+from feeds.plan.arrays import Array
 
 REUSED_ARRAYS = 8
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from feeds.engine.chain import Chain
 from feeds.engine.orders import LocalServer, Order, Server
-from feeds.engine.program import Program
-from feeds.engine.runner import default_timeout, run_here
+from feeds.engine.runner import default_timeout
 from feeds.errors import RecipeError
 from feeds.loader.devices import parse_device
 from feeds.loader.loader import Loader
@@ -89,7 +89,7 @@ def make_order(recipe: Recipe, options: Options, seating: Seating) -> Order:
         check_batch_schema(recipe.schema, batching)
     if options.as_tuple:
         recipe = _only_what_is_yielded(recipe, options.as_tuple)
-    Program(recipe, recipe.default_layout(), run_here).check_columns()
+    Chain(recipe.source.schema, recipe.steps, None)  # raises if a column in use cannot be read
     return Order(
         recipe=recipe,
         seating=seating,

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from feeds.columns.base import Array, Permutation
-from feeds.columns.ragged import offsets_of, ranges
+from feeds.columns.base import Permutation
 from feeds.columns.rows import Rows, permute_rows, require_same_schema
 from feeds.engine.orders import Slab
 from feeds.engine.slabs import Block, Header, Key
 from feeds.errors import DataError, StateError
+from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.plan.cursor import Cursor
 from feeds.plan.dealing import Seating, units_of_rank_before
 from feeds.schema import Schema

@@ -6,12 +6,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from feeds.columns.base import Array, Dense
-from feeds.columns.ragged import offsets_of
+from feeds.columns.base import Dense
 from feeds.columns.rows import Rows, concat_rows
 from feeds.errors import DataError
 from feeds.loader.shares import Share
 from feeds.plan import dealing
+from feeds.plan.arrays import Array, offsets_of
 from feeds.plan.cursor import Cursor
 from feeds.plan.dealing import Batching
 from feeds.tally import Tally

@@ -8,9 +8,9 @@ from typing import Any
 from feeds.feed import Feed
 from feeds.recipe import Recipe
 from feeds.schema import column_names
-from feeds.sources.raster import CALL, RasterSource
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.pinned import milliseconds
+from feeds.sources.tiledb.raster import CALL, RasterSource
 from feeds.windows.sliding import SlidingWindow, require_window
 
 

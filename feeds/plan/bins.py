@@ -1,11 +1,8 @@
 """Which whole sequences share a row."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from feeds.plan.arrays import Array, offsets_of
 
 
 def rows_of_sequences(lengths: Array, width: int) -> Array:
@@ -48,7 +45,7 @@ def _longest_that_fit(negated: Array, left: Array, room: Array) -> tuple[Array, 
     `left[k]` sequences of length `-negated[k]` wait, longest first. Returns each one's k, and its
     rank among those of its length.
     """
-    bounds = np.concatenate([[0], np.cumsum(left)])
+    bounds = offsets_of(left)
     turns = np.arange(len(room))
     wanted = bounds[np.searchsorted(negated, -room)]
     chosen = np.maximum.accumulate(wanted - turns) + turns  # the next, where that one is taken

@@ -1,13 +1,9 @@
 """Batches of similar length."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
+from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.plan.seeds import Purpose, permutation
-
-Array = NDArray[Any]
 
 # Saved states rely on these.
 CALLS_PER_STRETCH = 4
@@ -39,6 +35,4 @@ def bucketed(
     by_length = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
     sizes = batch_sizes(lengths[by_length], size, max_tokens)
     order = permutation(len(sizes), seed, Purpose.BUCKETS, *place)
-    old_starts, sizes = (np.cumsum(sizes) - sizes)[order], sizes[order]
-    moved = np.repeat(old_starts - (np.cumsum(sizes) - sizes), sizes) + np.arange(len(lengths))
-    return by_length[moved], sizes
+    return by_length[ranges(offsets_of(sizes)[order], sizes[order])], sizes[order]

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from feeds.plan.arrays import Array
+
 Tail = Literal["keep", "drop", "pad"]
 
 

@@ -3,14 +3,11 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from feeds.plan.arrays import Array
 from feeds.plan.seeds import Purpose, bits
-
-Array = NDArray[Any]
 
 
 def rows_drawn(rows: Sequence[int], weights: Sequence[float] | None) -> list[int]:

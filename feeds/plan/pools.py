@@ -1,14 +1,11 @@
 """Which chunks are read together."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from feeds.plan.arrays import Array, offsets_of
 from feeds.plan.seeds import Purpose, permutation
-
-Array = NDArray[Any]
 
 # Defaults only: a state records what they resolved to, so tuning them breaks no checkpoint.
 SHUFFLE_BYTES = 64 << 20
@@ -73,7 +70,7 @@ class Pools:
 
     def sums(self, per_chunk: Array) -> Array:
         """A figure for each chunk, added up by pool."""
-        return np.diff(np.concatenate([[0], np.cumsum(per_chunk[self.chunks])])[self.bounds])
+        return np.diff(offsets_of(per_chunk[self.chunks])[self.bounds])
 
 
 def ordered_pools(rows: Array, pool_rows: int) -> Pools:
@@ -91,4 +88,4 @@ def spread_pools(rows: Array, pool_rows: int, seed: int, epoch: int) -> Pools:
     ranks = permutation(strata * pools, seed, Purpose.POOLS, epoch).reshape(strata, pools)
     grid = (np.argsort(ranks, axis=1) + np.arange(strata)[:, None] * pools).T  # (pools, strata)
     exists = grid < chunks  # the last stratum may be short
-    return Pools(grid[exists], np.concatenate([[0], np.cumsum(exists.sum(axis=1))]))
+    return Pools(grid[exists], offsets_of(exists.sum(axis=1)))

@@ -1,11 +1,8 @@
 """Where windows over consecutive rows start. `groups` holds the groups' bounds, (groups + 1,)."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from feeds.plan.arrays import Array
 
 
 def windows_per_group(groups: Array, span: int, stride: int) -> Array:

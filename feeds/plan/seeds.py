@@ -1,10 +1,10 @@
 """Random numbers that depend on a seed and a place, and on nothing else."""
 
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from feeds.plan.arrays import Array
 
 
 class Purpose(IntEnum):
@@ -22,6 +22,6 @@ def bits(seed: int, purpose: Purpose, *place: int) -> np.random.PCG64:
     return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=(int(purpose), *place)))
 
 
-def permutation(count: int, seed: int, purpose: Purpose, *place: int) -> NDArray[Any]:
+def permutation(count: int, seed: int, purpose: Purpose, *place: int) -> Array:
     # RandomState, because numpy may change Generator's methods between releases.
     return np.random.RandomState(bits(seed, purpose, *place)).permutation(count)

@@ -1,13 +1,10 @@
 """Which rows a train/test split holds out."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
+from feeds.plan.arrays import Array, offsets_of
 from feeds.plan.seeds import Purpose, bits, permutation
 
-Array = NDArray[Any]
 BLOCK = 4096  # rows; saved states rely on it
 
 
@@ -17,7 +14,7 @@ def held_out_before(positions: Array, total: int, held_out: int, seed: int) -> A
     blocks, inside = np.divmod(positions, BLOCK)
     for block in np.unique(blocks).tolist():
         here = slice(*np.searchsorted(blocks, [block, block + 1]))
-        before = np.concatenate([[0], np.cumsum(_block_mask(block, total, held_out, seed))])
+        before = offsets_of(_block_mask(block, total, held_out, seed))
         counts[here] = _quota(block * BLOCK, total, held_out, seed) + before[inside[here]]
     return counts
 
@@ -50,7 +47,7 @@ def rows_in_ranges_before(positions: Array, starts: Array, stops: Array) -> Arra
     """How many rows before each position lie in the ranges, which are sorted and disjoint."""
     if not len(starts):
         return np.zeros(len(positions), np.int64)
-    before = np.concatenate([[0], np.cumsum(stops - starts)])
+    before = offsets_of(stops - starts)
     last = np.maximum(np.searchsorted(starts, positions, "right") - 1, 0)
     counts: Array = before[last] + np.clip(positions - starts[last], 0, (stops - starts)[last])
     return counts

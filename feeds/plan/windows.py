@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from feeds.plan.arrays import Array
+
 Edge = Literal["drop", "partial", "constant", "mirror", "nopad"]
 Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis
 

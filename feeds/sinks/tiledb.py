@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 import tiledb
 
-from feeds.columns.base import Array
-from feeds.columns.ragged import offsets_of
 from feeds.columns.rows import Rows, regrouped, require_same_schema
 from feeds.errors import DataError, FeedError, RecipeError
+from feeds.plan.arrays import Array, offsets_of
 from feeds.scan import Scan
 from feeds.schema import Field, field_named, fixed_bytes
 from feeds.sinks.tiledb_cells import encode, write_cells

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from feeds.columns.base import Array
 from feeds.columns.rows import Rows
+from feeds.plan.arrays import Array
 from feeds.schema import Schema
 from feeds.tally import Tally
 

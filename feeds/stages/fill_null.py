@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from feeds.columns.base import Column, Dense
+from feeds.columns.exact import exact_value, python_value
 from feeds.columns.nullable import Nullable
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text
 from feeds.errors import RecipeError
 from feeds.schema import Field, Schema, field_named
 from feeds.stages.base import RowStage
-from feeds.stages.cast import exact_value
 
 Value = bool | int | float | str | bytes | np.generic
 
@@ -29,9 +29,9 @@ class FillNull(RowStage):
                 f"fill_null takes a number, text or {{column: value}}, not {value!r}."
             )
         self._value = (
-            {name: _plain(one) for name, one in value.items()}
+            {name: python_value(one) for name, one in value.items()}
             if isinstance(value, Mapping)
-            else _plain(value)
+            else python_value(value)
         )
 
     def output_schema(self, schema: Schema) -> Schema:
@@ -56,10 +56,6 @@ class FillNull(RowStage):
 
     def __str__(self) -> str:
         return f"fill_null({self._value!r})"
-
-
-def _plain(value: object) -> object:
-    return value.item() if isinstance(value, np.generic) else value
 
 
 def _is_kind(value: object, field: Field) -> bool:

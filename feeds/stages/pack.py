@@ -6,16 +6,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
+from feeds.columns.exact import exact_value
 from feeds.columns.padded import Frame, Padded
-from feeds.columns.ragged import Ragged, offsets_of
+from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows, concat, concat_rows
 from feeds.columns.segments import Segments
 from feeds.errors import DataError, RecipeError, one_of
+from feeds.plan.arrays import Array, offsets_of
 from feeds.plan.bins import rows_of_sequences
 from feeds.schema import Field, Schema
 from feeds.stages.base import Context, Stage
-from feeds.stages.cast import exact_value
 from feeds.stages.pad import as_ragged, pad_value, row_width, sequence_field
 
 # A stretch is the sequences that are packed together. Saved states rely on its size.

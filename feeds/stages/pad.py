@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from feeds.columns.base import Column, Dense
+from feeds.columns.exact import exact_value, python_value
 from feeds.columns.nullable import Nullable
 from feeds.columns.padded import Frame, Mask, Padded, lists_cut_to
 from feeds.columns.ragged import Ragged
@@ -13,7 +14,6 @@ from feeds.columns.rows import Rows
 from feeds.errors import DataError, RecipeError, one_of, whole_number
 from feeds.schema import Field, Schema, column_names, field_named, require_unused
 from feeds.stages.base import RowStage
-from feeds.stages.cast import exact_value
 
 MAX_WIDTH = 1 << 26
 
@@ -109,7 +109,7 @@ def row_width(what: str, value: object) -> int:
 
 
 def pad_value(call: str, value: object) -> object:
-    number = value.item() if isinstance(value, np.generic) else value
+    number = python_value(value)
     if not isinstance(number, numbers.Real):
         raise RecipeError(f"{call}'s value must be a number, not {value!r}.")
     return number

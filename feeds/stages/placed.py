@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feeds.columns.base import Array
 from feeds.columns.rows import Rows
+from feeds.plan.arrays import Array
 from feeds.schema import Schema
 from feeds.stages.base import Context, Stage
 from feeds.tally import Tally

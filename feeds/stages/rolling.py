@@ -6,11 +6,12 @@ from functools import partial
 
 import numpy as np
 
-from feeds.columns.base import Array, Column
+from feeds.columns.base import Column
 from feeds.columns.rows import Rows, concat_rows
 from feeds.columns.windows import Windows
 from feeds.errors import RecipeError
 from feeds.plan import rolling
+from feeds.plan.arrays import Array
 from feeds.schema import Field, Schema, field_named, require_unused
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
 from feeds.stages.split import require_key

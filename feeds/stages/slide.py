@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
-from feeds.columns.ragged import offsets_of
+from feeds.columns.base import Column, Dense
 from feeds.columns.rows import Rows, concat_rows
 from feeds.errors import DataError, RecipeError
+from feeds.plan.arrays import Array, offsets_of
 from feeds.plan.windows import FILLED_EDGES, WHOLE, piece_counts, piece_ends, piece_origins
 from feeds.schema import Field, Schema, column_names, field_named, fixed_bytes, require_unused
 from feeds.stages.base import Context, RowStage

@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from feeds.columns.base import Array, Column
-from feeds.columns.ragged import ranges
+from feeds.columns.base import Column
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text, text_buffers
 from feeds.errors import DataError, RecipeError
 from feeds.plan import split
+from feeds.plan.arrays import Array, ranges
 from feeds.schema import Schema, field_named
 from feeds.stages.base import Context, Stage
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey

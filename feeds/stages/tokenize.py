@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
 from feeds.columns.derived import widened
-from feeds.columns.ragged import Ragged, offsets_of
+from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.errors import DataError, RecipeError, one_of
 from feeds.fitting.encoders import encoder_of
 from feeds.fitting.splitting import require_text, text_slices
+from feeds.plan.arrays import Array, offsets_of
 from feeds.schema import Field, Schema
 from feeds.stages.base import RowStage
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array
+from feeds.columns.exact import exact_value
 from feeds.errors import DataError
-from feeds.stages.cast import exact_value
+from feeds.plan.arrays import Array
 
 
 def is_tensor(x: object) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feeds.columns.base import Array
 from feeds.errors import DataError
+from feeds.plan.arrays import Array
 from feeds.plan.windows import WHOLE, Axis, Box, Grid, gaussian
 from feeds.windows import arrays
 

@@ -6,11 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable
 from feeds.columns.pieces import Cells, Pieces, as_cells, strides_of
-from feeds.columns.ragged import Ragged, offsets_of, ranges
+from feeds.columns.ragged import Ragged
 from feeds.errors import DataError
+from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.plan.windows import mirrored
 from feeds.schema import Field
 from feeds.windows.arrays import fill_value

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from feeds.columns.base import Array
+from feeds.columns.exact import python_value
 from feeds.errors import DataError, RecipeError, one_of
+from feeds.plan.arrays import Array
 from feeds.plan.windows import EDGES, FILLED_EDGES, WHOLE, Axis, Edge, Grid, Rule, mirrored
 from feeds.windows import arrays
 from feeds.windows.canvas import BLENDS, Blend, Canvas, Pattern
@@ -47,7 +48,7 @@ class SlidingWindow:
         sizes = integers("SlidingWindow's size", size)
         one_of("SlidingWindow's edge", edge, EDGES)
         one_of("SlidingWindow's squeeze", squeeze, (False, True))
-        number = value.item() if isinstance(value, np.generic) else value
+        number = python_value(value)
         if not isinstance(number, int | float):
             raise RecipeError(f"SlidingWindow's value must be a number, not {value!r}.")
         vars(self).update(

@@ -125,3 +125,14 @@ def test_stages_work_on_plain_batches():
     assert stack(pa.table({"a": [1], "b": [2]})).to_pydict() == {"x": [[1, 2]]}
     with pytest.raises(feeds.RecipeError, match="no column 'b'"):
         stack({"a": np.array([1])})
+
+
+def test_a_large_stack_shuffles_like_its_columns():
+    """Large enough for pooled memory, and for several blocks in a piece."""
+    ids = np.arange(300_000)
+    feed = feeds.from_columns({"id": ids, **{f"c{n}": ids * n for n in range(40)}})
+    feed = feed.stack("x", [f"c{n}" for n in range(40)]).shuffle(window=len(ids))
+    batch = feed.batch(len(ids)).peek()
+    assert (batch["id"].numpy() != ids).any()
+    assert np.array_equal(np.sort(batch["id"].numpy()), ids)
+    assert np.array_equal(batch["x"].numpy(), batch["id"].numpy()[:, None] * np.arange(40))

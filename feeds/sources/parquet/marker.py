@@ -8,7 +8,7 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from feeds.errors import DataError
+from feeds.errors import DataError, other_version
 from feeds.storage.base import Store
 
 NAME = "_feeds.json"
@@ -43,10 +43,7 @@ def read_marker(store: Store, path: str) -> Marker | None:
     try:
         saved = json.loads(data)
         if saved["version"] != VERSION:
-            raise DataError(
-                f"{path} has format version {saved['version']!r}, and this release reads version "
-                f"{VERSION}. Upgrade feeds."
-            )
+            raise DataError(other_version(path, saved["version"], VERSION))
         return Marker(
             complete=saved["complete"] is True,
             files={name: int(size) for name, size in saved["files"].items()},

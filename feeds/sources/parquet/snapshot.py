@@ -7,7 +7,7 @@ of the footer, "bad" for a file that was skipped, or null if it was not read.
 import json
 from dataclasses import dataclass, replace
 
-from feeds.errors import DataError, StateError
+from feeds.errors import DataError, StateError, other_version
 from feeds.sources.parquet.listing import Listing
 from feeds.storage.base import File, Store
 
@@ -62,10 +62,7 @@ def load_snapshot(store: Store, path: str) -> Snapshot | None:
         if saved["format"] != FORMAT:
             raise ValueError
         if saved["version"] != VERSION:
-            raise StateError(
-                f"The snapshot {path} has format version {saved['version']!r}, and this release "
-                f"reads version {VERSION}. Upgrade feeds."
-            )
+            raise StateError(other_version(f"The snapshot {path}", saved["version"], VERSION))
         files = {name: (size, footer) for name, size, footer in saved["files"]}
         texts = [saved["root"], *files, *(footer or "" for _, footer in files.values())]
         if not files or not all(isinstance(text, str) for text in texts):

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import tiledb.libtiledb as lt
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable, with_nulls
-from feeds.columns.ragged import Ragged, offsets_of
+from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text
 from feeds.errors import DataError
+from feeds.plan.arrays import Array, offsets_of
 from feeds.schema import Field, fixed_bytes
 from feeds.sources.tiledb.cells import Cells, Stored, box_shape, dtype_name, read_dense
 from feeds.sources.tiledb.cutting import rounded

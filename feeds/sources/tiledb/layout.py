@@ -17,10 +17,11 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
-from feeds.columns.ragged import Ragged, offsets_of
+from feeds.columns.base import Column, Dense
+from feeds.columns.ragged import Ragged
 from feeds.columns.sparse import Sparse, place_dtype
-from feeds.errors import DataError
+from feeds.errors import DataError, other_version
+from feeds.plan.arrays import Array, offsets_of
 from feeds.schema import TEXT_TYPES, Field, Schema
 from feeds.sources.tiledb.attributes import Feature, free_name, numbers_column, text_column
 from feeds.sources.tiledb.cells import Cells, Stored
@@ -149,10 +150,7 @@ def stored_features(
     try:
         layout = json.loads(str(metadata[LAYOUT_KEY]))
         if layout["version"] != VERSION:
-            raise DataError(
-                f"{uri} has format version {layout['version']!r:.40}, and this release reads "
-                f"version {VERSION}. Upgrade feeds."
-            )
+            raise DataError(other_version(uri, layout["version"], VERSION))
         columns = {name: _parsed(entry) for name, entry in layout["columns"].items()}
         present = {stored for feature in plain.values() for stored in feature.stored}
         kept = {n: c for n, c in columns.items() if c.attributes[0] in plain}

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.sparse import Sparse, place_dtype
 from feeds.errors import DataError, RecipeError
-from feeds.schema import Field
+from feeds.plan.arrays import Array
+from feeds.schema import Field, fixed_bytes
 from feeds.sources.tiledb.attributes import Feature
 from feeds.sources.tiledb.cells import SCAN_CELLS, Cells, Stored, box_shape, read_sparse
 from feeds.sources.tiledb.cutting import CHUNK_BYTES, Chunk, Grid, Load, split_heavy
@@ -48,7 +49,7 @@ class SparseMatrix(Member):
         self.schema = {name: self._field(name, one.cell, row) for name, one in features.items()}
         place = np.dtype(place_dtype(row)).itemsize
         self._cell_bytes = {
-            name: 0 if self.schema[name].problem else place + _bytes(one.cell)
+            name: 0 if self.schema[name].problem else place + fixed_bytes(one.cell)
             for name, one in features.items()
         }
         self._weight = READ_BYTES + sum(self._cell_bytes.values())
@@ -183,10 +184,6 @@ def _summed(cells: Column, starts: Array, subject: str) -> Column:
                 f"{values.dtype} cannot hold. Store a wider type; {AS_CELLS}."
             )
     return Dense(sums)
-
-
-def _bytes(cell: Field) -> int:
-    return np.dtype(cell.dtype).itemsize * math.prod(size or 0 for size in cell.shape)
 
 
 def _extent(array: Any, written: Box | None, shape: Shape | None) -> Box:

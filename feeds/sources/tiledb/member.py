@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
+from feeds.plan.arrays import Array
 from feeds.schema import Schema
 from feeds.sources.tiledb.attributes import Attribute, Feature
 from feeds.sources.tiledb.cells import Stored

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import tiledb
 
+from feeds.columns.exact import python_value
 from feeds.errors import DataError, whole_number
 from feeds.sources.tiledb.address import Address
 
@@ -206,7 +207,7 @@ def plain_coordinate(value: Any) -> Any:
         return int(value.astype(np.int64))
     if isinstance(value, str):
         return value.encode()
-    return value.item() if isinstance(value, np.generic) else value
+    return python_value(value)
 
 
 @lru_cache(maxsize=32)

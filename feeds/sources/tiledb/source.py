@@ -13,7 +13,6 @@ from feeds.columns.rows import Rows
 from feeds.errors import DataError, FeedWarning, RecipeError
 from feeds.schema import Schema, require_columns
 from feeds.sources.base import Manifest, Reader, Source, Span
-from feeds.sources.raster_stitched import refuse_half_stitched
 from feeds.sources.tiledb import layout
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.attributes import attributes_of
@@ -24,6 +23,7 @@ from feeds.sources.tiledb.joining import shared_chunks
 from feeds.sources.tiledb.matrix import Shape, SparseMatrix
 from feeds.sources.tiledb.member import ChunkReader, Member
 from feeds.sources.tiledb.pinned import CHANGED_REMEDY, Pinned, Snapshot, digest, now
+from feeds.sources.tiledb.stitched import refuse_half_stitched
 from feeds.sources.tiledb.table import SparseTable
 from feeds.sources.tiledb.written import length
 from feeds.tally import Tally

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feeds.columns.base import Array, Column
+from feeds.columns.base import Column
 from feeds.columns.text import Text, text_buffers
 from feeds.errors import DataError
+from feeds.plan.arrays import Array
 from feeds.sources.tiledb.attributes import Attribute, Feature, cell_widths
 from feeds.sources.tiledb.cells import SCAN_CELLS, Cells, Stored, read_sparse
 from feeds.sources.tiledb.cutting import Chunk, Grid, chunk_rows

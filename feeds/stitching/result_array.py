@@ -12,12 +12,12 @@ from typing import Any
 
 import tiledb
 
-from feeds.columns.base import Array
 from feeds.errors import DataError
+from feeds.plan.arrays import Array
 from feeds.plan.windows import Box, Grid
-from feeds.sources.raster_stitched import BEGUN_KEY, is_half_stitched
 from feeds.sources.tiledb.address import Address
-from feeds.windows.piece_array import FORMAT, LAST, Description, describe
+from feeds.sources.tiledb.stitched import BEGUN_KEY, is_half_stitched
+from feeds.stitching.piece_array import FORMAT, LAST, Description, describe
 
 TILE_CELLS = 1 << 16
 BLOCK_CELLS = 1 << 23

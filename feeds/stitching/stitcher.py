@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feeds.columns.base import Array
 from feeds.errors import DataError, RecipeError
+from feeds.plan.arrays import Array
 from feeds.windows import arrays, sliding
 from feeds.windows.canvas import Blend, Canvas, Pattern
 from feeds.windows.sliding import SlidingWindow
@@ -57,7 +57,7 @@ class Stitcher:
             )
         self._store: _Store
         if out is not None:
-            from feeds.windows.stored import StoredStitch
+            from feeds.stitching.stored import StoredStitch
 
             self._store = StoredStitch(window, pattern, out, config, overwrite)
         elif config is not None or overwrite:

@@ -10,7 +10,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from feeds.columns.base import Array
+from feeds.plan.arrays import Array
 from feeds.plan.windows import Axis, Box, Grid
 
 MAX_BYTES = 64 << 20  # a shuffle holds four chunks, and for a moment a copy of them

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import feeds
 from feeds import DataError, RecipeError, SlidingWindow, StateError, Stitcher
-from feeds.windows import result_array
+from feeds.stitching import result_array
 from feeds.windows.canvas import Canvas
 from tests.windows.plain import cases, numbered, read_raster, write_raster
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array
 from feeds.errors import DataError, RecipeError, StateError
+from feeds.plan.arrays import Array
 from feeds.plan.windows import Box, Grid, piece_ends
 from feeds.sources.tiledb.address import Address
-from feeds.windows import arrays, piece_array
+from feeds.stitching import piece_array
+from feeds.stitching.piece_array import Description, PieceArray
+from feeds.stitching.result_array import ResultArray
+from feeds.windows import arrays
 from feeds.windows.canvas import Canvas, Pattern, require_dtype
-from feeds.windows.piece_array import Description, PieceArray
-from feeds.windows.result_array import ResultArray
 from feeds.windows.sliding import SlidingWindow
 
 READ_BYTES = 16 << 20

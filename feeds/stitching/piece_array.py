@@ -19,13 +19,12 @@ import numpy as np
 import tiledb
 import tiledb.libtiledb as lt
 
-from feeds.columns.base import Array
-from feeds.columns.ragged import offsets_of
 from feeds.errors import DataError, StateError
-from feeds.sources.raster_stitched import DESCRIPTION_KEY
+from feeds.plan.arrays import Array, offsets_of
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.cells import Stored, read_sparse
 from feeds.sources.tiledb.pinned import digest
+from feeds.sources.tiledb.stitched import DESCRIPTION_KEY
 
 FORMAT = 1
 LAST = 2**62  # the largest number; as a timestamp, it shows writers whose clocks are ahead

@@ -9,20 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Array, Column, Dense
+from feeds.columns.base import Column, Dense
 from feeds.columns.pieces import as_cells
 from feeds.columns.rows import Rows
 from feeds.errors import DataError, FeedWarning, RecipeError
+from feeds.plan.arrays import Array
 from feeds.plan.windows import FILLED_EDGES, Box, Grid, piece_ends
 from feeds.schema import Field, Schema, fixed_bytes, require_columns, require_unused
 from feeds.sources.base import Manifest, Reader, Source, Span
-from feeds.sources.raster_chunks import MAX_BYTES, Chunking, TiledAxis, cell_ranges, chunk_spans
-from feeds.sources.raster_stitched import refuse_half_stitched
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.attributes import Feature, attributes_of, read_rows
 from feeds.sources.tiledb.evolution import without_unwritten
 from feeds.sources.tiledb.member import grid_of
 from feeds.sources.tiledb.pinned import CHANGED_REMEDY, Pinned, Snapshot, digest
+from feeds.sources.tiledb.raster_chunks import (
+    MAX_BYTES,
+    Chunking,
+    TiledAxis,
+    cell_ranges,
+    chunk_spans,
+)
+from feeds.sources.tiledb.stitched import refuse_half_stitched
 from feeds.sources.tiledb.written import NEVER_WRITTEN, covers
 from feeds.tally import Tally
 from feeds.windows import sliding

@@ -1,0 +1,1 @@
+"""Putting pieces back together as they come: in memory, or from many processes into TileDB."""
