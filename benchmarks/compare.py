@@ -1,17 +1,15 @@
-"""feeds beside every peer and the decode floor, in one run: rows a second, and the first batch."""
+"""feeds beside every peer and the decode floor, in one run: rate, first batch and memory."""
 
 import json
-import logging
 import statistics
 import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
-import ray.data
 import torch
 
-from benchmarks import measure, peers, product, workloads
+from benchmarks import measure, memory, peers, product, workloads
 
 CONTESTANTS = {"feeds": product.epochs, **peers.PEERS}
 FLOOR = "decode_floor"
@@ -21,6 +19,7 @@ FLOOR = "decode_floor"
 class Result:
     rates: list[float] = field(default_factory=list)
     first_batch_seconds: list[float] = field(default_factory=list)
+    peak_mib: list[float] = field(default_factory=list)
 
 
 def warm_up(epoch: peers.Epoch) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
@@ -76,11 +75,17 @@ def race(
 
 def report(workload: str, results: dict[str, Result]) -> None:
     ours = statistics.median(results["feeds"].rates)
-    print(f"\n{workload:14}{'rows a second: median (range)':44}{'feeds is':>9}  first batch, s")
+    stores = " and ".join(str(size >> 30) for size in memory.STORE_SIZES)
+    print(
+        f"\n{workload:14}{'rows a second: median (range)':44}{'feeds is':>9}  "
+        f"{'first batch, s':22}peak MiB, with a store of {stores} GiB"
+    )
     for name, result in results.items():
         ratio = ours / statistics.median(result.rates)
         first = result.first_batch_seconds and measure.spread(result.first_batch_seconds, ".2f")
-        print(f"{name:14}{measure.spread(result.rates):44}{ratio:8.2f}x  {first or ''}", flush=True)
+        peaks = " and ".join(f"{peak:,.0f}" for peak in result.peak_mib)
+        rates = measure.spread(result.rates)
+        print(f"{name:14}{rates:44}{ratio:8.2f}x  {first or '':22}{peaks}", flush=True)
 
 
 def draw(figures: dict[str, dict[str, Result]], file: Path) -> None:
@@ -104,15 +109,17 @@ def main() -> None:
     flags = measure.parser(__doc__)
     flags.add_argument("--peers", nargs="*", choices=list(peers.PEERS), default=list(peers.PEERS))
     flags.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    flags.add_argument("--memory-seconds", type=float, default=8, help="0 skips the peaks")
     args = flags.parse_args()
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
     figures = {}
     for workload in args.workloads:
         path = workloads.write(args.data, workload, args.scale)
+        names = ["feeds", *args.peers]
         with measure.local_ray():
-            figures[workload] = race(
-                workload, path, ["feeds", *args.peers], args.rounds, args.device
+            figures[workload] = race(workload, path, names, args.rounds, args.device)
+        for name in names if args.memory_seconds else ():
+            figures[workload][name].peak_mib = memory.peaks_of(
+                CONTESTANTS[name], workload, path, "torch" not in name, args.memory_seconds
             )
         report(workload, figures[workload])
     plain = {w: {name: asdict(r) for name, r in results.items()} for w, results in figures.items()}

@@ -14,6 +14,7 @@ from typing import Any
 
 import psutil
 import ray
+import ray.data
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from benchmarks import workloads
@@ -37,6 +38,8 @@ def parser(description: str | None, names: Sequence[str] = ()) -> argparse.Argum
 @contextlib.contextmanager
 def local_ray(object_store_bytes: int | None = None, cpus: int = CORES) -> Iterator[None]:
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.init(
         address="local",
         num_cpus=cpus,

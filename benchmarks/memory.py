@@ -1,10 +1,9 @@
-"""Peak memory: beside the peers, and with a `map` that grows rows 50-fold for a slow consumer.
+"""Peak memory with and without a `map` that grows rows 50-fold, for a slow consumer.
 
 Each figure comes from a fresh process, and is the summed PSS of all processes plus spilled bytes.
 """
 
 import contextlib
-import logging
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import measure, product, workloads
-from benchmarks.compare import CONTESTANTS
+from benchmarks.peers import Epoch
 
 STORE_SIZES = (1 << 30, 6 << 30)
 GROWTH = 50
@@ -33,14 +32,20 @@ def consume(batches: Iterator[Any], seconds: float, step_seconds: float = 0) -> 
             return
 
 
-def peak_of_contestant(name: str, workload: str, path: Path, store: int, seconds: float) -> int:
-    import ray.data
+def peaks_of(
+    contestant: Callable[..., Epoch], workload: str, path: Path, uses_ray: bool, seconds: float
+) -> list[float]:
+    """In MiB, at each size of the object store if it uses one."""
+    stores = STORE_SIZES if uses_ray else (None,)
+    return [in_fresh_process(_peak, contestant, workload, path, one, seconds) for one in stores]
 
-    ray.data.DataContext.get_current().enable_progress_bars = False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
-    cluster = contextlib.nullcontext() if name.startswith("torch") else measure.local_ray(store)
+
+def _peak(
+    contestant: Callable[..., Epoch], workload: str, path: Path, store: int | None, seconds: float
+) -> int:
+    cluster = measure.local_ray(store) if store else contextlib.nullcontext()
     with cluster, measure.PeakMemory() as peak:
-        consume(CONTESTANTS[name](workload, path, measure.CORES)(), seconds)
+        consume(contestant(workload, path, measure.CORES)(), seconds)
     return peak.nbytes
 
 
@@ -63,7 +68,6 @@ def in_fresh_process(function: Callable[..., int], *arguments: object) -> float:
 
 def main() -> None:
     flags = measure.parser(__doc__)
-    flags.add_argument("--peers", nargs="*", default=[n for n in CONTESTANTS if n != "feeds"])
     flags.add_argument("--seconds", type=float, default=10, help="of each epoch, at most")
     args = flags.parse_args()
     tabular = workloads.write(args.data, "tabular", args.scale)
@@ -74,19 +78,6 @@ def main() -> None:
             for grows in (False, True)
         )
         print(f"  slow consumer {plain:,.0f}, with the map {grown:,.0f}: {grown / plain:.2f} times")
-        # The torch peers use no object store.
-        names = [n for n in ["feeds", *args.peers] if "torch" not in n or store == STORE_SIZES[0]]
-        for workload in args.workloads:
-            path = workloads.write(args.data, workload, args.scale)
-            peaks = {
-                name: in_fresh_process(
-                    peak_of_contestant, name, workload, path, store, args.seconds
-                )
-                for name in names
-            }
-            print(
-                f"  {workload}:", ", ".join(f"{n} {p:,.0f}" for n, p in peaks.items()), flush=True
-            )
 
 
 if __name__ == "__main__":
