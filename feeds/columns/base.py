@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from feeds.columns.memory import empty
+from feeds.columns.memory import copy_of, empty
 from feeds.errors import DataError, RecipeError
 from feeds.plan.arrays import Array
 from feeds.schema import Field, fixed_bytes
@@ -179,7 +179,7 @@ class Dense(Column):
         return self
 
     def array(self, *, copy: bool = False) -> Array:
-        return np.array(self.values, order="C") if copy else self.values
+        return copy_of(self.values, self.values.dtype) if copy else self.values
 
 
 @cache

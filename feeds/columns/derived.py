@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Device, Index, Permutation
+from feeds.columns.memory import copy_of
 from feeds.columns.rows import concat, permute
 from feeds.plan.arrays import Array
 from feeds.schema import Field
@@ -96,7 +97,7 @@ class AsType:
 
     def __call__(self, values: Any) -> Any:
         if isinstance(values, np.ndarray):
-            return values.astype(self.dtype, order="C")
+            return copy_of(values, np.dtype(self.dtype))
         import torch  # only a process that already holds a tensor comes here
 
         return values.to(getattr(torch, self.dtype))

@@ -22,3 +22,10 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     if nbytes < POOLED_BYTES:
         return np.empty(shape, dtype)
     return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
+
+
+def copy_of(values: Array, dtype: np.dtype) -> Array:
+    """`values.astype(dtype, order="C")`, in memory from `empty`."""
+    out = empty(values.shape, dtype)
+    np.copyto(out, values, "unsafe")
+    return out

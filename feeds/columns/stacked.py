@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Index, Permutation
+from feeds.columns.compiled import kernels_for
 from feeds.columns.memory import empty
 from feeds.plan.arrays import Array
 from feeds.schema import Field
@@ -49,10 +50,24 @@ class Stacked(Column):
 
     @classmethod
     def permute(cls, parts: Sequence[Self], order: Permutation) -> Dense:
-        return Dense.permute([cls.concat(parts)], order)
+        is_plain = all(_is_plain(layer) for part in parts for layer in part.layers)
+        if not is_plain or not (kernels := kernels_for(len(order.destinations))):
+            return Dense.permute([cls.concat(parts)], order)
+        first, before = parts[0].layers, 0
+        out = empty((len(order.destinations), len(first)), first[0].dtype)
+        for part in parts:
+            destinations = order.destinations[before : (before := before + len(part))]
+            kernels.scatter_layers(out, destinations, part.layers)
+        return Dense(out)
 
     def compact(self) -> Dense:
         return Stacked.concat([self])
 
     def array(self, *, copy: bool = False) -> Array:
         return self.compact().values
+
+
+def _is_plain(layer: Array) -> bool:
+    return (
+        layer.ndim == 1 and layer.itemsize <= 8 and layer.flags.c_contiguous and layer.flags.aligned
+    )

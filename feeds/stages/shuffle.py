@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feeds.columns.base import Permutation
+from feeds.columns.compiled import kernels_for
 from feeds.columns.rows import Rows, permute_rows
-from feeds.plan.seeds import Purpose, permutation
+from feeds.plan.arrays import Array
+from feeds.plan.seeds import Purpose, bits, permutation
 from feeds.schema import Schema
 from feeds.stages.base import Context, Stage
 
@@ -30,10 +32,16 @@ class Shuffle(Stage):
         parts = list(pieces)
         if count := sum(map(len, parts)):
             place = (context.epoch, self.ordinal, *context.place)
-            order = Permutation(permutation(count, self.seed, Purpose.ROWS, *place))
+            order = Permutation(self._destinations(count, place))
             parts = [permute_rows(parts, order)]  # frees the pieces
             del order
             yield parts.pop()
+
+    def _destinations(self, count: int, place: tuple[int, ...]) -> Array:
+        if kernels := kernels_for(count):
+            quick: Array = kernels.permutation(count, bits(self.seed, Purpose.ROWS, *place))
+            return quick
+        return permutation(count, self.seed, Purpose.ROWS, *place)
 
     def __str__(self) -> str:
         window = "" if self.window is None else f", window={self.window}"
