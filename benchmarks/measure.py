@@ -14,7 +14,6 @@ from typing import Any
 
 import psutil
 import ray
-import ray.data
 from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 
 from benchmarks import workloads
@@ -37,8 +36,10 @@ def parser(description: str | None, names: Sequence[str] = ()) -> argparse.Argum
 
 @contextlib.contextmanager
 def local_ray(object_store_bytes: int | None = None, cpus: int = CORES) -> Iterator[None]:
+    from ray.data import DataContext  # here, or it would count in the torch peers' memory
+
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
-    ray.data.DataContext.get_current().enable_progress_bars = False
+    DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.init(
         address="local",

@@ -37,7 +37,8 @@ def _swap_down(order: Array, last: int, mask: int, draws: Array) -> int:
         other = min(draw & mask, last + 1)
         is_taken = other <= last
         other = min(other, last)
-        order[last], order[other] = order[other], order[last]
+        here, there = numba.uintp(last), numba.uintp(other)
+        order[here], order[there] = order[there], order[here]
         last -= is_taken
         if last <= mask >> 1:
             mask >>= 1
@@ -55,8 +56,9 @@ def _scatter(out: Any, destinations: Array, addresses: Array) -> None:
             for offset in range(0, width - 1, CACHE_LINE):
                 _prefetch(coming + offset)
             _prefetch(coming + width - 1)
-        cells = out[destinations[row]]
-        for layer in range(len(addresses)):
+        cells = numba.carray(_pointer(first + destinations[row] * width), len(addresses), out.dtype)
+        for number in range(len(addresses)):
+            layer = numba.uintp(number)  # a signed index is tested for counting from the end
             cells[layer] = numba.carray(_pointer(addresses[layer] + row * item), 1, out.dtype)[0]
 
 
