@@ -25,5 +25,5 @@ def _loaded() -> Any:
     with contextlib.suppress(ImportError):  # a cluster's image may lack numba
         from feeds.columns import kernels
 
-        return None if kernels.numba.config.DISABLE_JIT else kernels
+        return kernels if kernels.IS_COMPILED else None
     return None

@@ -1,6 +1,6 @@
 """Compiled loops for large shuffles. Each gives exactly what its numpy counterpart does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba
@@ -13,6 +13,11 @@ from feeds.plan.arrays import Array
 
 CACHE_LINE = 64
 ROWS_AHEAD = 12  # about as many misses as a core keeps in flight
+IS_COMPILED = not numba.config.DISABLE_JIT
+
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+_compile: _Decorator = numba.njit(nogil=True)
+_intrinsic: _Decorator = intrinsic
 
 
 def permutation(count: int, bits: np.random.PCG64) -> Array:
@@ -30,7 +35,7 @@ def scatter_layers(out: Array, destinations: Array, layers: Sequence[Array]) -> 
     _scatter(out.view(f"u{out.itemsize}"), destinations, addresses)
 
 
-@numba.njit(nogil=True)
+@_compile
 def _swap_down(order: Array, last: int, mask: int, draws: Array) -> int:
     """Fisher and Yates until the draws run out. A refused draw swaps in place, to save a branch."""
     for draw in draws:
@@ -47,7 +52,7 @@ def _swap_down(order: Array, last: int, mask: int, draws: Array) -> int:
     return last
 
 
-@numba.njit(nogil=True)
+@_compile
 def _scatter(out: Any, destinations: Array, addresses: Array) -> None:
     first, width, item = out.ctypes.data, out.strides[0], out.itemsize
     for row in range(len(destinations)):
@@ -62,7 +67,7 @@ def _scatter(out: Any, destinations: Array, addresses: Array) -> None:
             cells[layer] = numba.carray(_pointer(addresses[layer] + row * item), 1, out.dtype)[0]
 
 
-@intrinsic
+@_intrinsic
 def _pointer(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], cgutils.voidptr_t)
@@ -70,7 +75,7 @@ def _pointer(typing: Any, address: Any) -> Any:
     return numba.types.voidptr(address), emit
 
 
-@intrinsic
+@_intrinsic
 def _prefetch(typing: Any, address: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         flag = ir.IntType(32)
