@@ -195,9 +195,3 @@ def scatter_rows(out: Array, destinations: Array, values: Array) -> None:
         out = out.reshape(len(out), -1).view(row)[:, 0]
         values = values.reshape(len(values), -1).view(row)[:, 0]
     out[destinations] = values
-
-
-def spans(cells: Array, size: int) -> Array:
-    """Item i is `cells[i : i + size]` as one opaque value, which moves with one memcpy."""
-    step = cells.nbytes // len(cells)
-    return np.ndarray(len(cells) - size + 1, f"V{size * step}", cells, 0, (step,))

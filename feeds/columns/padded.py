@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense, Device, Index, spans
+from feeds.columns.base import Column, Dense, Device, Index
 from feeds.columns.derived import AsType, Derived, widened
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
+from feeds.columns.spans import spans
 from feeds.plan.arrays import Array, offsets_of
 from feeds.schema import Field
 

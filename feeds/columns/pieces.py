@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense, Device, Index, spans
+from feeds.columns.base import Column, Dense, Device, Index
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import concat
+from feeds.columns.spans import gather_spans
 from feeds.errors import DataError
 from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.schema import Field
@@ -185,5 +186,5 @@ def _gathered(cells: Array, starts: Array, strides: Array, shape: tuple[int, ...
     if not len(starts) or not math.prod(shape):
         return np.empty((len(starts), *shape), cells.dtype)
     places, run = _runs(starts, strides, shape)
-    gathered: Array = spans(cells, run)[places].view(cells.dtype) if run > 1 else cells[places]
+    gathered: Array = gather_spans(cells, run, places) if run > 1 else cells[places]
     return gathered.reshape(len(starts), *shape)

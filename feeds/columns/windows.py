@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense, Device, Index, spans
+from feeds.columns.base import Column, Dense, Device, Index
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.rows import concat
+from feeds.columns.spans import gather_spans
 from feeds.plan.arrays import Array, offsets_of, ranges
 from feeds.schema import Field
 
@@ -77,8 +78,7 @@ class Windows(Column):
         shape = (len(self), self.size, *series.shape[1:])
         if not len(self) or not series.size:
             return np.empty(shape, series.dtype)
-        windows: Array = spans(np.ascontiguousarray(series), self.size)[self.starts]
-        return windows.view(series.dtype).reshape(shape)
+        return gather_spans(np.ascontiguousarray(series), self.size, self.starts).reshape(shape)
 
     def _trimmed(self) -> "Windows":
         """Without the steps before the first window and after the last."""
