@@ -14,10 +14,10 @@ from feeds.loader.steps import Cutting, Steps, steps
 from feeds.plan.cursor import Cursor
 from feeds.plan.pools import Layout
 
-PREFETCH_BYTES = 64 << 20
+PREFETCH_BYTES = 128 << 20
 PREFETCH_BATCHES = 1024
 GROUPS_AHEAD = 8  # batches are made in groups, this much smaller than a given prefetch
-GROUP_BYTES = 16 << 20  # handing a group from thread to thread costs as much as copying 2 MB
+GROUP_BYTES = 30 << 20  # handing one over costs as much as copying 2 MB; glibc unmaps larger ones
 JOIN_S = 5.0
 MAKER = "feeds-batches"
 
@@ -52,9 +52,7 @@ class Conveyor:
     def stop(self) -> None:
         self._stop.set()
         for stage in (self._shares, self._batches):
-            stage.wake()
-        for stage in (self._shares, self._batches):
-            stage.join(JOIN_S)
+            stage.close(JOIN_S)
         is_maker = threading.current_thread().name.startswith(MAKER)  # the collector runs anywhere
         self._makers.shutdown(wait=not is_maker, cancel_futures=True)
 

@@ -65,6 +65,7 @@ class Loader:
         self._steps: Steps | None = None
         self._batches: Iterator[Any] = iter(())
         self._settled = 0
+        self._reached: tuple[Steps, int] | None = None  # a step that `_cursor` has yet to pass
         self._running: _Running | None = None
         self._make: BatchMaker | None = None
         tags = {"rank": str(rank), "source": order.recipe.source.label[:120]}
@@ -186,16 +187,18 @@ class Loader:
 
     def _position(self) -> Cursor:
         self._settle()
+        if reached := self._reached:
+            steps, step = reached
+            self._cursor, self._reached = Cursor._make(steps.cursors[step].tolist()), None
         return self._cursor
 
     def _settle(self) -> None:
-        """Brings the cursor and the figures up to the last batch that was taken."""
+        """Notes the last batch that was taken. A loop does so for each group, so it is brief."""
         if (steps := self._steps) is None:
             return
         before, taken = self._settled, len(steps.sizes) - length_hint(self._batches)
         if taken > before:
-            self._settled = taken
-            self._cursor = Cursor._make(steps.cursors[taken - 1].tolist())
+            self._settled, self._reached = taken, (steps, taken - 1)
             self._global_rows = steps.global_rows[taken - 1]
             self._meter.steps += taken - before
             self._meter.rows += sum(steps.sizes[before:taken])
@@ -206,7 +209,7 @@ class Loader:
             self._cursor = cursor
 
     def _pause(self) -> None:
-        self._settle()
+        self._position()
         self._steps = None
         deque(self._batches, maxlen=0)  # a loop that is under way must not get these
         if self._running:
@@ -225,7 +228,7 @@ class Loader:
                 self._make,
                 self._rank,
                 self._layout,
-                self._cursor,
+                self._position(),
             )
         try:
             ready = running.conveyor.next()
@@ -239,6 +242,6 @@ class Loader:
         steps = ready.steps
         self._steps, self._batches, self._settled = steps, iter(ready.batches), 0
         if not steps.sizes:  # only a dropped tail was left
-            self._cursor = Cursor._make(steps.cursors[0].tolist())
+            self._reached = (steps, 0)
         self._meter.received(steps.tally, time.perf_counter() - began)
         return steps

@@ -7,7 +7,7 @@ from typing import Any
 from feeds.errors import FeedWarning
 from feeds.tally import Tally
 
-PUBLISH_EVERY_S = 1.0
+PUBLISH_EVERY_S = 5.0  # it takes a millisecond of the training loop, and Ray exports every 10 s
 JUDGE_AFTER_S = 30.0
 STARVED_SHARE = 0.2
 TRAINING_SHARE = 0.15  # a loop that does less than this besides waiting is only reading

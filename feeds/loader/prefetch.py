@@ -1,8 +1,10 @@
 """An iterator that runs ahead on a thread of its own."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
 from feeds.engine.orders import Stopped
@@ -13,16 +15,17 @@ T = TypeVar("T")
 class Prefetch(Generic[T]):
     """Makes another item whenever the weights of those that wait add up to less than 1.
 
-    An exception is raised to the consumer where the item would have been.
+    An exception is raised to the consumer where the item would have been. The consumer may be a
+    training loop, so its side takes no lock that is written in Python.
     """
 
     def __init__(
         self, items: Iterator[T], weigh: Callable[[T], float], stop: threading.Event
     ) -> None:
         self._items, self._weigh, self._stop = items, weigh, stop
-        self._ready: deque[tuple[T, float]] = deque()
+        self._ready: SimpleQueue[T | None] = SimpleQueue()  # None is the end
+        self._taken: SimpleQueue[None] = SimpleQueue()
         self._error: BaseException | None = None
-        self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._fill, name="feeds-prefetch", daemon=True)
         self._thread.start()
 
@@ -30,44 +33,39 @@ class Prefetch(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        with self._changed:
-            if not self._ready:
-                self._changed.wait_for(lambda: self._ready or self._error or self._stop.is_set())
-            if not self._ready:
-                raise self._error or Stopped
-            self._changed.notify_all()
-            return self._ready.popleft()[0]
+        if (item := self._ready.get()) is None:
+            self._ready.put(None)
+            raise self._error or Stopped
+        self._taken.put(None)
+        return item
 
-    def wake(self) -> None:
+    def close(self, timeout: float) -> None:
         """Call it after setting `stop`."""
-        with self._changed:
-            self._error = None  # its traceback leads back here, and holds slabs on the way
-            self._ready.clear()
-            self._changed.notify_all()
-
-    def join(self, timeout: float) -> None:
+        self._taken.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join(timeout)
+        self._error = None  # its traceback leads back here, and holds slabs on the way
+        with contextlib.suppress(Empty):
+            while True:
+                self._ready.get_nowait()
+        self._ready.put(None)
 
     def _fill(self) -> None:
+        weights: deque[float] = deque()
         try:
-            while self._has_room():
-                self._put(next(self._items))
+            while not self._stop.is_set():
+                if sum(weights) < 1:
+                    weights.append(self._put(next(self._items)))
+                else:
+                    self._taken.get()
+                    weights.popleft()
         except BaseException as error:
-            with self._changed:
-                self._error = None if self._stop.is_set() else error
-                self._changed.notify_all()
+            self._error = None if self._stop.is_set() else error
         finally:
             self._items = iter(())
+            self._ready.put(None)
 
-    def _put(self, item: T) -> None:
-        with self._changed:
-            self._ready.append((item, self._weigh(item)))
-            self._changed.notify_all()
-
-    def _has_room(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self._stop.is_set() or sum(weight for _, weight in self._ready) < 1
-            )
-            return not self._stop.is_set()
+    def _put(self, item: T) -> float:
+        weight = self._weigh(item)
+        self._ready.put(item)
+        return weight

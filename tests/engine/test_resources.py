@@ -112,7 +112,8 @@ def test_on_one_cpu_a_paused_feed_piles_nothing_up_and_lets_others_run(tmp_path)
     spilled = store().spilled_bytes_total
     mixed = feeds.mix({"a": ids(600).shuffle(window=90), "b": ids(70)}, weights={"a": 1, "b": 1})
     with only_cpus(1):
-        training, stopped = bulky(tmp_path).shards(2)
+        # The limits below are those of a rank whose prefetch ends inside the first pool.
+        training, stopped = bulky(tmp_path).shards(2, prefetch_bytes=64 * MB)
         seen = [i for batch in islice(training, 2) for i in batch["id"].tolist()]
         with mixed.batch(100).loader() as validation:
             assert batches(validation) == batches(mixed.batch(100).loader(local=True))

@@ -1,5 +1,7 @@
 """The route that a GPU takes, run on the CPU; and on CUDA, where there is one."""
 
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -61,7 +63,11 @@ def test_only_the_narrow_form_is_uploaded(monkeypatch):
     assert sum(uploaded) < delivered / 20
 
 
-def test_prefetch_bytes_bounds_what_waits_on_the_device(monkeypatch):
+@pytest.mark.parametrize(
+    ("cap", "rows", "width", "most"),
+    [(100_000, 4000, 250, 125_000), (None, 400, 250_000, 158 << 20)],
+)
+def test_prefetch_bytes_bounds_what_waits_on_the_device(monkeypatch, cap, rows, width, most):
     made = []
 
     class Counting(Accelerator):
@@ -70,10 +76,13 @@ def test_prefetch_bytes_bounds_what_waits_on_the_device(monkeypatch):
             return super().tensor(column)
 
     monkeypatch.setattr(loaders, "target_for", Counting)
-    feed = feeds.from_columns({"x": np.zeros((4000, 250), np.float32)}).batch(10)
-    with feed.loader(local=True, prefetch_bytes=100_000) as loader:
-        waiting = [sum(made) - 10_000 * (step + 1) for step, _ in enumerate(loader)]
-    assert max(waiting) <= 125_000
+    feed = feeds.from_columns({"x": np.zeros((rows, width), np.float32)}).batch(10)
+    waiting = []
+    with feed.loader(local=True, prefetch_bytes=cap) as loader:
+        for step, batch in enumerate(loader, 1):
+            time.sleep(0 if step > 1 else 0.5)  # lets the prefetch fill
+            waiting.append(sum(made) - step * batch["x"].nbytes)
+    assert max(waiting) <= most
 
 
 @needs_cuda
