@@ -58,7 +58,14 @@ def first_batch_seconds(feed: feeds.Feed) -> float:
 def slabs_per_second(recipe: Recipe, ranks: int, seconds: float) -> float:
     """Every rank asks the dealer for every slab, as a loader does, but fetches no block."""
     seating = Seating(ranks, min(RANKS_PER_NODE, ranks))
-    order = Order(recipe=recipe, seating=seating, expand_late=True, pools_ahead=None, timeout=60)
+    order = Order(
+        recipe=recipe,
+        seating=seating,
+        expand_late=True,
+        pools_ahead=None,
+        prefetched_bytes=0,
+        timeout=60,
+    )
     dealer, form = find_or_start(f"scale-{ranks}", order), Form(recipe.default_layout(), seating)
 
     def deal(pool: int) -> None:

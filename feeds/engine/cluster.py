@@ -26,14 +26,18 @@ class Capacity:
     slots: int  # tasks that the eligible nodes could run at once
     object_store_bytes: float
 
+    @property
+    def share_of_store(self) -> int:
+        return int(OBJECT_STORE_SHARE * self.object_store_bytes)
+
     def task_options(self, needs: Needs) -> dict[str, Any]:
         placement = {"label_selector": {ROLE_LABEL: "data"}} if self.has_data_nodes else {}
         return {**needs.resources, **placement}
 
     def most_tasks_ahead(self, needs: Needs) -> int:
         """More than fit at once, because it is waiting tasks that make the autoscaler add nodes."""
-        fitting = OBJECT_STORE_SHARE * self.object_store_bytes // max(needs.nbytes, 1)
-        return max(min(self.slots + max(self.slots // 2, 2), int(fitting)), 2)
+        fitting = self.share_of_store // max(needs.nbytes, 1)
+        return max(min(self.slots + max(self.slots // 2, 2), fitting), 2)
 
 
 def connect(address: str | None = None) -> None:

@@ -133,13 +133,13 @@ class Dealer:
         if stream is None:
             name, order = next(self._names), self._order
             maker = SlabMaker.of(order.recipe, program.pipeline, form.seating, order.expand_late)
-            stream = Stream(name, program, maker, key, order.pools_ahead)
+            stream = Stream(name, program, maker, key, order)
             self._reads[name] = _Read(form, stream)
         stream.ask(rank, key)
         self._detach(rank, but=stream)
         # Ranks on other streams may be about to follow, as after load_state_dict.
         awaited = set(range(self._order.seating.ranks)) - self._seen | self._present
-        stream.shelf.tidy(awaited - stream.shelf.places.keys(), stream.most_bytes)
+        stream.shelf.tidy(awaited - stream.shelf.places.keys(), stream.bytes_behind)
         return stream
 
     def _detach(self, rank: int, but: Stream | None = None) -> None:

@@ -23,6 +23,7 @@ class Order:
     seating: Seating
     expand_late: bool
     pools_ahead: int | None
+    prefetched_bytes: int  # that each rank may have made into batches before it needs them
     timeout: float
 
 

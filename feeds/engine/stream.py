@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from feeds.engine import cluster
-from feeds.engine.orders import Waiting
+from feeds.engine.orders import Order, Waiting
 from feeds.engine.passes import task_failure
 from feeds.engine.program import Program
 from feeds.engine.ray_data import Execution, Output
@@ -28,16 +28,17 @@ class Stream:
     """Lives on the dealer's event loop. Tasks start only as the furthest rank moves on."""
 
     def __init__(
-        self, name: int, program: Program, maker: SlabMaker, start: Key, most_ahead: int | None
+        self, name: int, program: Program, maker: SlabMaker, start: Key, order: Order
     ) -> None:
         self.shelf = Shelf(start)
         self.needs = program.needs
         self.error: FeedError | None = None
         self.is_closed = False
-        self.most_bytes = max(2 * self.needs.nbytes, MIN_TASK_BYTES)
+        self._allowance = max(2 * self.needs.nbytes, MIN_TASK_BYTES)
         self._blocks = maker.seating.blocks
-        self._most_ahead = most_ahead
-        self._ahead = most_ahead or FIRST_POOLS_AHEAD
+        self._prefetched = order.seating.ranks * order.prefetched_bytes
+        self._most_ahead = order.pools_ahead
+        self._ahead = order.pools_ahead or FIRST_POOLS_AHEAD
         self._offer, self._offer_time = cluster.capacity(self.needs), time.monotonic()
         self._pools: dict[int, tuple[int, int]] = {}  # by ticket; written by the planning thread
         self._lead_ticket = 0
@@ -48,11 +49,17 @@ class Stream:
         loop = asyncio.get_running_loop()
         dealer = ray.get_runtime_context().current_actor
         self._execution = Execution(
-            _PacedWork(maker, dealer, name, self.most_bytes),
+            _PacedWork(maker, dealer, name, self._allowance),
             self._noted(program.endless_pools(start.epoch, start.pool)),
             self._offer.task_options(self.needs),
             lambda output: loop.call_soon_threadsafe(self._receive, output),
         )
+
+    @property
+    def bytes_behind(self) -> int:
+        """To keep for slower ranks. Even ranks in step ask for slabs a whole prefetch apart."""
+        wanted = self._allowance + self._prefetched
+        return max(min(wanted, self._offer.share_of_store), self._allowance)
 
     def cause_of_wait(self) -> Waiting:
         is_planned = self._lead_ticket in self._pools

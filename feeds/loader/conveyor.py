@@ -66,15 +66,24 @@ class Conveyor:
 def cutting_for(order: Order, options: Options, rank: int) -> Cutting:
     assert order.recipe.batching
     batches, _ = _limits(options)
-    cap = options.prefetch_bytes
     return Cutting(
         batching=order.recipe.batching,
         rank=rank,
         ranks=order.seating.ranks,
         most_steps=max(batches // GROUPS_AHEAD, 1),
-        most_bytes=min(cap // GROUPS_AHEAD, GROUP_BYTES) if cap else GROUP_BYTES,
+        most_bytes=_group_bytes(options),
         label=order.recipe.source.label,
     )
+
+
+def prefetched_bytes(options: Options) -> int:
+    """Of the batches that wait, and of the group in the making."""
+    return (options.prefetch_bytes or PREFETCH_BYTES) + _group_bytes(options)
+
+
+def _group_bytes(options: Options) -> int:
+    cap = options.prefetch_bytes
+    return min(cap // GROUPS_AHEAD, GROUP_BYTES) if cap else GROUP_BYTES
 
 
 def _limits(options: Options) -> tuple[int, int]:

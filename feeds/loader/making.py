@@ -12,6 +12,7 @@ from feeds.engine.chain import Chain
 from feeds.engine.orders import LocalServer, Order, Server
 from feeds.engine.runner import default_timeout
 from feeds.errors import RecipeError
+from feeds.loader.conveyor import prefetched_bytes
 from feeds.loader.devices import parse_device
 from feeds.loader.loader import Loader
 from feeds.loader.options import Options
@@ -95,6 +96,7 @@ def make_order(recipe: Recipe, options: Options, seating: Seating) -> Order:
         seating=seating,
         expand_late=options.expand_late,
         pools_ahead=options.pools_ahead,
+        prefetched_bytes=prefetched_bytes(options),
         timeout=options.timeout or default_timeout(),
     )
 

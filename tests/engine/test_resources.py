@@ -130,6 +130,25 @@ def test_on_one_cpu_a_paused_feed_piles_nothing_up_and_lets_others_run(tmp_path)
     assert store().spilled_bytes_total == spilled
 
 
+def test_a_rank_that_only_prefetches_makes_no_other_read_again(tmp_path):
+    def grow(columns):
+        (tmp_path / f"{columns['id'][0]}-{uuid.uuid4().hex}").touch()
+        return columns | {"bulk": np.zeros((len(columns["id"]), 50_000), np.uint8)}
+
+    def first_ids_of_calls():
+        return [path.name.split("-")[0] for path in tmp_path.iterdir()]
+
+    feed = ids(20_000).shuffle(window=100).map(grow).batch(10)
+    early, late = feed.shards(2, prefetch_bytes=60 * MB)
+    with early, late:
+        next(iter(early))
+        until_still(first_ids_of_calls)
+        next(iter(late))
+        calls = until_still(first_ids_of_calls)
+    assert len(calls) * 100 * 50_000 > 120 * MB  # more than the 64 MiB that any read keeps
+    assert len(calls) == len(set(calls))
+
+
 def test_no_task_or_actor_outlives_its_loader(tmp_path):
     gc.collect()
     assert eventually(lambda: not dealers())
