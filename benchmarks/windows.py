@@ -103,8 +103,11 @@ def copy_pieces(loader: "feeds.Loader", stitcher: feeds.Stitcher) -> None:
 
 def cut_and_stitch(args: argparse.Namespace, source: Path, side: int, order: str) -> None:
     stored = sum(path.stat().st_size for path in source.rglob("*") if path.is_file())
-    pools_ahead = (args.pools_ahead or None) if order == "shuffled" else None
-    print(f"{WINDOW}, {order}, on {args.ranks} ranks, with pools_ahead={pools_ahead}", flush=True)
+    limits: dict[str, Any] = {
+        "pools_ahead": args.pools_ahead or None,
+        "prefetch_bytes": args.prefetch_mib * MB or None,
+    }
+    print(f"{WINDOW}, {order}, on {args.ranks} ranks, with {limits}", flush=True)
     feed = feeds.read_tiledb_windows(source, WINDOW)
     feed = (feed.shuffle() if order == "shuffled" else feed).batch(32, tail="pad")
     out = source.with_name("stitched")
@@ -112,7 +115,7 @@ def cut_and_stitch(args: argparse.Namespace, source: Path, side: int, order: str
     with local_ray():
         watch, task = Watch(), ray.remote(num_cpus=0)(copy_pieces)
         before, began = watch.bytes_read(), time.perf_counter()
-        loaders = feed.shards(args.ranks, pools_ahead=pools_ahead)
+        loaders = feed.shards(args.ranks, **limits)
         ray.get([task.remote(loader, stitcher) for loader in loaders])
         read, added = watch.bytes_read() - before, time.perf_counter()
         before = psutil.Process().io_counters().read_chars
@@ -169,7 +172,8 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=4, help="of the raster; 0 skips it")
     parser.add_argument("--tile", type=int, default=256, help="the side of the raster's tiles")
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--pools-ahead", type=int, default=2, help="if shuffled; 0 is the default")
+    parser.add_argument("--pools-ahead", type=int, default=2, help="0 leaves it to feeds")
+    parser.add_argument("--prefetch-mib", type=int, default=32, help="0 leaves it to feeds")
     parser.add_argument("--orders", nargs="+", choices=ORDERS, default=ORDERS)
     parser.add_argument("--rounds", type=int, default=5, help="against MONAI; 0 skips it")
     args = parser.parse_args()
