@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from feeds.columns import memory
 from feeds.columns.exact import exact_value
 from feeds.errors import DataError
 from feeds.plan.arrays import Array
@@ -69,6 +70,9 @@ def zeros(shape: tuple[int, ...], dtype: str, other: Any) -> Any:
     if is_tensor(other) and xp.is_inference_mode_enabled():
         with xp.inference_mode(False):  # or nothing could be added to it once that mode has ended
             return zeros(shape, dtype, other)
+    if is_tensor(other) and type(other) is xp.Tensor and other.is_cpu and hasattr(np, dtype):
+        # torch would map fresh pages, which takes as long as all the blending.
+        return xp.from_numpy(memory.empty(shape, np.dtype(dtype))).zero_()
     return xp.zeros(shape, dtype=getattr(xp, dtype), device=other.device)
 
 

@@ -227,3 +227,12 @@ def test_cutting_and_stitching_arrays_loads_no_torch():
         "sys.exit('torch' in sys.modules or 'ray' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("blend", ["sum", "avg", "gaussian"])
+def test_large_results_neither_share_memory_nor_inherit_old_values(blend):
+    window = SlidingWindow((256, 256))
+    inputs = [torch.full((1024, 1024), float(value)) for value in range(1, 5)]
+    window.unslice(window.slice(inputs[-1]), (1024, 1024), blend=blend)  # freed at once
+    results = [window.unslice(window.slice(x), x.shape, blend=blend) for x in inputs]
+    torch.testing.assert_close(results, inputs)
