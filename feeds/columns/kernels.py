@@ -12,7 +12,8 @@ from numba.extending import intrinsic
 from feeds.plan.arrays import Array
 
 CACHE_LINE = 64
-ROWS_AHEAD = 12  # about as many misses as a core keeps in flight
+BLOCK_BYTES = 16 << 10  # half of a first-level cache
+MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 32, 128
 IS_COMPILED = not numba.config.DISABLE_JIT
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -32,7 +33,9 @@ def permutation(count: int, bits: np.random.PCG64) -> Array:
 def scatter_layers(out: Array, destinations: Array, layers: Sequence[Array]) -> None:
     """`out[destinations] = np.stack(layers, -1)`, for contiguous arrays and layers of one axis."""
     addresses = np.array([layer.ctypes.data for layer in layers], np.int64)
-    _scatter(out.view(f"u{out.itemsize}"), destinations, addresses)
+    bits = out.view(f"u{out.itemsize}")
+    rows = min(max(BLOCK_BYTES // (len(layers) * out.itemsize), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
+    _scatter(bits, destinations, addresses, np.empty((rows, len(layers)), bits.dtype))
 
 
 @_compile
@@ -53,18 +56,43 @@ def _swap_down(order: Array, last: int, mask: int, draws: Array) -> int:
 
 
 @_compile
-def _scatter(out: Any, destinations: Array, addresses: Array) -> None:
+def _scatter(out: Any, destinations: Array, addresses: Array, block: Any) -> None:
+    """Interleaves a block of rows, layer by layer, while the places that they go to are fetched.
+
+    Row by row, it would read from all layers at once, and they would evict each other.
+    """
     first, width, item = out.ctypes.data, out.strides[0], out.itemsize
-    for row in range(len(destinations)):
-        if row + ROWS_AHEAD < len(destinations):
-            coming = first + destinations[row + ROWS_AHEAD] * width
-            for offset in range(0, width - 1, CACHE_LINE):
-                _prefetch(coming + offset)
-            _prefetch(coming + width - 1)
-        cells = numba.carray(_pointer(first + destinations[row] * width), len(addresses), out.dtype)
-        for number in range(len(addresses)):
-            layer = numba.uintp(number)  # a signed index is tested for counting from the end
-            cells[layer] = numba.carray(_pointer(addresses[layer] + row * item), 1, out.dtype)[0]
+    for start in range(0, len(destinations), len(block)):
+        places, fetched = destinations[start : start + len(block)], 0
+        for number, address in enumerate(addresses):
+            due = (number + 1) * len(places) // len(addresses)
+            for row in range(fetched, due):
+                _fetch(first + places[row] * width, width)
+            fetched = due
+            _fetch(address + (start + len(block)) * item, len(block) * item)
+            cells = numba.carray(_pointer(address + start * item), len(places), out.dtype)
+            for row in range(len(places)):
+                at = numba.uintp(row)  # a signed index is tested for counting from the end
+                block[at, numba.uintp(number)] = cells[at]
+        for row, place in enumerate(places):
+            _copy(_pointer(first + place * width), _pointer(block.ctypes.data + row * width), width)
+
+
+@_compile
+def _fetch(address: int, nbytes: int) -> None:
+    """Only a hint, so the bytes may lie past the end of an array."""
+    for offset in range(0, nbytes - 1, CACHE_LINE):
+        _prefetch(address + offset)
+    _prefetch(address + nbytes - 1)
+
+
+@_intrinsic
+def _copy(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        cgutils.raw_memcpy(builder, *arguments, 1)
+        return context.get_dummy_value()
+
+    return numba.types.void(target, source, nbytes), emit
 
 
 @_intrinsic

@@ -21,7 +21,10 @@ def test_the_permutation_is_numpys(count, seed):
     assert np.array_equal(kernels.permutation(count, np.random.PCG64(seed)), expected)
 
 
-@given(st.integers(0, 70), st.integers(1, 40), st.sampled_from(["?", "f2", "f4", "i8"]))
+@given(st.integers(0, 400), st.integers(1, 40), st.sampled_from(["?", "f2", "f4", "i8"]))
+@example(256, 3, "f4")
+@example(257, 26, "f4")
+@example(65, 300, "i8")
 def test_scattered_layers_are_stacked_rows(count, width, dtype):
     random = np.random.default_rng(count)
     layers = list(random.integers(-2, 99, (width, count)).astype(dtype))
