@@ -59,7 +59,7 @@ class Stream:
     def bytes_behind(self) -> int:
         """To keep for slower ranks. Even ranks in step ask for slabs a whole prefetch apart."""
         wanted = self._allowance + self._prefetched
-        return max(min(wanted, self._offer.share_of_store), self._allowance)
+        return max(min(wanted, self._capacity().share_of_store), self._allowance)
 
     def cause_of_wait(self) -> Waiting:
         is_planned = self._lead_ticket in self._pools
@@ -99,9 +99,12 @@ class Stream:
             self._lead_ticket += 1
 
     def _limit(self) -> int:
+        return self._capacity().most_tasks_ahead(self.needs)
+
+    def _capacity(self) -> cluster.Capacity:
         if time.monotonic() - self._offer_time > CAPACITY_LIFETIME_S:
             self._offer, self._offer_time = cluster.capacity(self.needs), time.monotonic()
-        return self._offer.most_tasks_ahead(self.needs)
+        return self._offer
 
     def _noted(self, pools: Iterator[Pool]) -> Iterator[Pool]:
         for ticket, pool in enumerate(pools):
