@@ -258,6 +258,19 @@ def test_format_1_is_read_and_a_newer_one_refused(tmp_path):
         Stitcher(WINDOW, X.shape, out=tmp_path / "done")
 
 
+def test_on_ray_the_stage_and_the_source_give_the_pieces_of_slice(ray_cluster, tmp_path):
+    window, x = SlidingWindow((8, 8), 4, edge="mirror"), numbered((70, 61), "float32")
+    wanted = dict(zip(map(tuple, window.origins(x.shape).tolist()), window.slice(x), strict=True))
+    source = feeds.read_tiledb_windows(write_raster(tmp_path / "a", (4, 4), x=x), window)
+    stage = feeds.from_columns({"x": x[None]}).slide("x", window)
+    for feed, late in [(source, True), (stage, True), (stage, False)]:
+        batched = feed.shuffle().batch(32)
+        with batched.loader(expand_late=late, as_tuple=("window_origin", "x")) as loader:
+            found = [pair for at, cut in loader for pair in zip(at.tolist(), cut, strict=True)]
+        assert sorted(tuple(origin) for origin, _ in found) == sorted(wanted)
+        assert all(np.array_equal(piece, wanted[tuple(origin)]) for origin, piece in found)
+
+
 def test_the_distributed_stitch_equals_the_one_in_memory(ray_cluster, tmp_path):
     import ray
 

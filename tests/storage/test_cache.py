@@ -48,6 +48,16 @@ def test_a_second_epoch_in_another_order_fetches_nothing(gcs, read):
     assert sorted(first) == sorted(second) == EXPECTED["id"]
 
 
+def test_a_second_epoch_on_ray_fetches_nothing(gcs, read, ray_cluster):
+    feed = read().shuffle(window=8000).batch(4096)
+    for is_first in (True, False):
+        with feed.loader() as loader:  # closed, so that no task is left to fetch anything later
+            loader.set_epoch(0 if is_first else 1)
+            ids = [value for batch in loader for value in batch["id"].tolist()]
+        assert sorted(ids) == EXPECTED["id"]
+        assert (gcs.traffic().data_bytes > 0) == is_first
+
+
 def test_another_process_finds_the_footers_and_the_data(gcs, tmp_path):
     file = f"{gcs.bucket()}/a.parquet"
     gcs.put(file, parquet_bytes(EXPECTED))
