@@ -39,6 +39,7 @@ def ray_cluster():
         num_cpus=4,
         object_store_memory=2**30,
         include_dashboard=False,
+        _system_config={"event_stats_print_interval_ms": 2000},  # for unreclaimable_bytes
         runtime_env={"env_vars": {"PYTHONPATH": os.pathsep.join([str(ROOT)])}},
     )
     yield

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
 from feeds.engine import cluster
 from feeds.engine.orders import Form, Order, Server, Slab, Stopped, Waiting
@@ -22,6 +22,7 @@ from feeds.state import Identity
 
 NAMESPACE = "feeds"
 MAX_LOSSES = 8  # of the dealer or of a block, in a row
+LEAVE_S = 30.0
 
 # An actor ends with its creator's last handle, which other ranks may outlast.
 _handles_kept: dict[str, Any] = {}
@@ -33,6 +34,7 @@ class DealerClient(Server):
         self._order, self._name, self._rank = order, name, rank
         self._identity = Identity(order.recipe)
         self._session = _session()
+        self._is_driver = ray.get_runtime_context().worker.mode == ray.SCRIPT_MODE
         self._seating: Seating | None = None
         self._lock = threading.Lock()
         self._dealer: Any = None
@@ -67,12 +69,25 @@ class DealerClient(Server):
         if dealer is None or _session() != self._session:
             return
         with contextlib.suppress(RayError):
-            is_alone = self._order.seating.ranks == 1
-            if is_alone or ray.get(dealer.leave.remote(self._rank), timeout=30):
+            if self._leave(dealer):
                 _handles_kept.pop(self._name, None)
                 ray.kill(dealer)
             else:
                 _handles_kept[self._name] = dealer
+
+    def close_at_exit(self) -> None:
+        if self._is_driver:  # a worker has lost its link to Ray by then
+            self.close()
+
+    def _leave(self, dealer: Any) -> bool:
+        """Whether the dealer is now this rank's to end."""
+        is_alone = self._order.seating.ranks == 1
+        if is_alone and not ray.wait([self._joined], timeout=0)[0]:
+            return True  # it is still booting, so it has no tasks
+        try:
+            return bool(ray.get(dealer.leave.remote(self._rank), timeout=LEAVE_S))
+        except GetTimeoutError:
+            return is_alone
 
     def _find(self) -> tuple[Any, Any]:
         """The dealer, and its answer to this rank's joining."""

@@ -15,7 +15,7 @@ import ray
 from feeds.engine.orders import Form, Order, Waiting
 from feeds.engine.passes import RayRunner, not_importable
 from feeds.engine.program import Program
-from feeds.engine.ray_data import tune_for_dealer
+from feeds.engine.ray_data import end_all_tasks, tune_for_dealer
 from feeds.engine.slabs import Key, SlabMaker, as_feed_error
 from feeds.engine.stream import Stream
 from feeds.errors import FeedError, RecipeError
@@ -25,6 +25,7 @@ from feeds.state import Identity
 
 POLL_S = 1.0  # how long a rank's request is held before it is told why it waits
 ORPHAN_S = 120.0
+END_TASKS_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Dealer:
         self._seen: set[int] = set()  # ranks that have asked for a slab, or have left
         self._present: set[int] = set()
         self._last_call = time.monotonic()
-        self._watch: asyncio.TimerHandle | None = None
+        self._watch: asyncio.Task[None] | None = None
 
     async def join(
         self, rank: int, data: list[list[str]], recipe: list[str]
@@ -102,12 +103,17 @@ class Dealer:
             return as_feed_error(error)
 
     async def leave(self, rank: int) -> bool:
-        """Whether that was the last rank."""
+        """Whether that was the last rank. If so no task is left, and it must end the dealer."""
         self._present.discard(rank)
         self._seen.add(rank)
-        self._detach(rank)
-        self._watch = self._watch or self._look_for_orphans_later()
-        return not self._present
+        if self._present:
+            self._detach(rank)
+            self._watch = self._watch or asyncio.create_task(self._end_once_orphaned())
+            return False
+        # Should that rank die first, a latecomer must not wait on reads that have ended.
+        asyncio.get_running_loop().call_later(2 * END_TASKS_S, _end_this_actor)
+        await asyncio.to_thread(end_all_tasks, END_TASKS_S)
+        return True
 
     def _program(self, layout: Layout) -> "asyncio.Future[Program]":
         if layout not in self._programs:
@@ -149,11 +155,14 @@ class Dealer:
                 if not read.stream.shelf.places:
                     self._reads.pop(name).stream.close()
 
-    def _look_for_orphans_later(self) -> asyncio.TimerHandle:
-        return asyncio.get_running_loop().call_later(ORPHAN_S / 8, self._end_if_orphaned)
-
-    def _end_if_orphaned(self) -> None:
+    async def _end_once_orphaned(self) -> None:
         """Some rank has left. If the others fall silent they may have died, and cannot say so."""
-        if time.monotonic() - self._last_call > ORPHAN_S:
-            ray.kill(ray.get_runtime_context().current_actor)
-        self._watch = self._look_for_orphans_later()
+        await asyncio.sleep(ORPHAN_S / 8)
+        while time.monotonic() - self._last_call <= ORPHAN_S:
+            await asyncio.sleep(ORPHAN_S / 8)
+        await asyncio.to_thread(end_all_tasks, END_TASKS_S)
+        _end_this_actor()
+
+
+def _end_this_actor() -> None:
+    ray.kill(ray.get_runtime_context().current_actor)

@@ -64,6 +64,10 @@ class Server(ABC):
     def close(self) -> None:
         return None
 
+    def close_at_exit(self) -> None:
+        """Does as much of `close` as is safe while Python exits."""
+        return None
+
 
 class LocalServer(Server):
     """Runs the tasks in this process, one after another."""

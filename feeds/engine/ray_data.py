@@ -1,6 +1,6 @@
 """An endless, ordered, bounded `map_batches` run. All that feeds needs of Ray's internals is here.
 
-tests/engine/test_ray_data.py holds each assumption:
+tests/engine/test_ray_data.py and test_closing.py hold each assumption:
 
 - With `target_max_block_size` at 1, a task's one-row tables stay separate blocks, in order.
 - `exec_stats.task_idx` is the position of a block's input.
@@ -8,12 +8,14 @@ tests/engine/test_ray_data.py holds each assumption:
   paused task keeps its CPU from any other feed.
 - `_consumer_idling` would start tasks against the policy whenever the output has been collected.
 - A run that makes no resource requests of its own leaves scaling to its waiting tasks.
+- A run that ends early cancels each task through `OpTask._cancel`, and waits for none.
 """
 
 import logging
 import queue
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +30,7 @@ from ray.data._internal.execution.backpressure_policy import (
     ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
     BackpressurePolicy,
 )
+from ray.data._internal.execution.interfaces.physical_operator import OpTask
 
 from feeds.engine.packing import pack, unpack
 
@@ -41,6 +44,8 @@ MAX_RUN_ITEMS = 256
 MAX_RUN_BYTES = 32 << 20
 
 _gates: dict[str, "_Gate"] = {}
+_executions: "weakref.WeakSet[Execution]" = weakref.WeakSet()
+_cancelled: set[Any] = set()  # a reference for each task, ready once it has ended
 
 
 @dataclass(frozen=True)
@@ -73,6 +78,7 @@ class Execution:
         self._executors: list[Any] = []
         self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
         self._runs = queue.SimpleQueue()
+        _executions.add(self)
         for target in (self._start_runs, self._collect):
             threading.Thread(target=target, name=THREAD, daemon=True).start()
 
@@ -83,13 +89,19 @@ class Execution:
                 self._allowed = tickets
                 self._changed.notify_all()
 
-    def close(self) -> None:
+    def close(self, *, force: bool = False) -> None:
+        """Interrupts the tasks, or with `force` ends their processes."""
         with self._changed:
             self._closed = True
-            executors, self._executors = self._executors, []
+            executors = list(self._executors)
             self._changed.notify_all()
         for executor in executors:
-            executor.shutdown(force=False)
+            executor.shutdown(force=force)  # waits for any other thread that is doing the same
+            self._forget(executor)
+
+    def _forget(self, executor: Any) -> None:
+        with self._changed:
+            self._executors = [one for one in self._executors if one is not executor]
 
     def _admits(self, ticket: int, timeout: float | None) -> bool:
         with self._changed:
@@ -144,8 +156,7 @@ class Execution:
                     for ref, about in zip(bundle.block_refs, bundle.metadata, strict=True):
                         ticket = first + about.exec_stats.task_idx
                         self._deliver(Output(ticket, ref, about.size_bytes))
-                with self._changed:
-                    self._executors = [one for one in self._executors if one is not executor]
+                self._forget(executor)
             outcome = run
         except Exception as error:
             outcome = error
@@ -160,6 +171,40 @@ def tune_for_dealer() -> None:
     logging.getLogger("ray._private.worker").addFilter(
         lambda record: "blocking ray.get" not in record.getMessage()
     )
+    OpTask._cancel = _cancel_and_note  # type: ignore[method-assign]
+
+
+def end_all_tasks(timeout: float) -> None:
+    """Call it before a dealer ends.
+
+    Ray kills a task whose owner has died, but keeps its arguments in the object store for as long
+    as the node lives: https://github.com/ray-project/ray/issues/64627
+    """
+    for execution in list(_executions):
+        execution.close(force=True)
+    running = _still_running()
+    for task in running:  # one that was only interrupted may be deep in a call
+        ray.cancel(task, force=True)
+    if running:
+        ray.wait(running, num_returns=len(running), timeout=timeout, fetch_local=False)
+
+
+_cancel = OpTask._cancel
+
+
+def _cancel_and_note(self: Any, force: bool) -> None:
+    _still_running()
+    _cancelled.add(self.get_waitable().completed())
+    _cancel(self, force)
+
+
+def _still_running() -> list[Any]:
+    """The cancelled tasks that have not ended. It forgets the others."""
+    if not (tasks := list(_cancelled)):
+        return []
+    ended, running = ray.wait(tasks, num_returns=len(tasks), timeout=0, fetch_local=False)
+    _cancelled.difference_update(ended)
+    return running
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -42,9 +42,10 @@ class _Running:
 _still_running: "weakref.WeakSet[_Running]" = weakref.WeakSet()
 
 
-def _pause_all() -> None:
+def _stop_all() -> None:
     for running in list(_still_running):
         running.pause()
+        running.server.close_at_exit()
 
 
 class Loader:
@@ -181,8 +182,8 @@ class Loader:
             self._finalizer = weakref.finalize(self, self._running.close)
             _still_running.add(self._running)
             # Hooks run last in, first out, and threads must stop before Ray's hook ends Ray.
-            atexit.unregister(_pause_all)
-            atexit.register(_pause_all)
+            atexit.unregister(_stop_all)
+            atexit.register(_stop_all)
         return self._running
 
     def _position(self) -> Cursor:

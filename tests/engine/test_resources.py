@@ -11,14 +11,13 @@ from itertools import islice
 import numpy as np
 import pytest
 import ray
-from ray._private.internal_api import get_memory_info_reply, get_state_from_address
 from ray.util.placement_group import placement_group, remove_placement_group
 
 import feeds
+from tests.engine.watching import MB, dealers, eventually, store, unreclaimable_bytes
 from tests.reading import batches
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
-MB = 1 << 20
 
 
 def ids(count):
@@ -45,28 +44,12 @@ def only_cpus(count):
         remove_placement_group(group)
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return condition()
-
-
 def until_still(measure):
     before, now = None, measure()
     while now != before:
         time.sleep(2)
         before, now = now, measure()
     return now
-
-
-def store():
-    address = ray.get_runtime_context().gcs_address
-    return get_memory_info_reply(get_state_from_address(address)).store_stats
-
-
-def dealers():
-    return [a for a in ray.util.list_named_actors(all_namespaces=True) if a["namespace"] == "feeds"]
 
 
 def test_a_job_that_leaves_no_cpu_is_told_so():
@@ -160,4 +143,4 @@ def test_no_task_or_actor_outlives_its_loader(tmp_path):
     del loader, dropped
     assert eventually(lambda: not dealers())
     assert eventually(lambda: ray.available_resources().get("CPU") == 4)
-    assert eventually(lambda: store().object_store_bytes_used < MB)
+    assert eventually(lambda: unreclaimable_bytes() < MB), store()
