@@ -105,11 +105,12 @@ def test_on_one_cpu_a_paused_feed_piles_nothing_up_and_lets_others_run(tmp_path)
         most = 0
         for batch in training:
             seen += batch["id"].tolist()
-            most = max(most, store().object_store_bytes_used)
+            # Not the bytes used: those include released blocks, which Ray deletes when it likes.
+            most = max(most, store().object_store_bytes_primary_copy)
         training.close()
         stopped.close()
     assert len(set(seen)) == 10_000
-    assert most < 700 * MB  # of 1,000 that pass through
+    assert most < 600 * MB  # of 1,000 that pass through
     assert store().spilled_bytes_total == spilled
 
 
