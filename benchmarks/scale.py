@@ -13,14 +13,14 @@ import feeds
 from benchmarks import measure
 from feeds.columns.base import Dense
 from feeds.columns.rows import Rows
+from feeds.core.tally import Tally
 from feeds.engine.client import find_or_start
 from feeds.engine.orders import Form, Order, Waiting
 from feeds.engine.slabs import Key
-from feeds.plan.dealing import Seating
-from feeds.plan.pools import SHUFFLE_BYTES
+from feeds.order.dealing import Seating
+from feeds.order.pools import SHUFFLE_BYTES
 from feeds.recipe import Recipe
 from feeds.sources.base import Manifest, Reader, Source, Span
-from feeds.tally import Tally
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 16 << 20  # as the manifest tells it; the rows that are made are far smaller

@@ -5,11 +5,12 @@ The public interface is `__all__`, with the `__all__` of `feeds.stages` and of `
 
 from typing import TYPE_CHECKING
 
-from feeds.errors import DataError, FeedError, FeedWarning, RecipeError, StateError
-from feeds.lazy import lazy_names
+from feeds.core.errors import DataError, FeedError, FeedWarning, RecipeError, StateError
+from feeds.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from feeds import stages, train
+    from feeds.core.schema import Field
     from feeds.feed import Feed
     from feeds.fitting.categories import Categories
     from feeds.fitting.scaler import Scaler
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from feeds.opening.parquet import read_parquet
     from feeds.opening.tiledb import read_tiledb
     from feeds.opening.windows import read_tiledb_windows
-    from feeds.schema import Field
     from feeds.stitching.stitcher import Stitcher
     from feeds.windows.sliced import Sliced
     from feeds.windows.sliding import SlidingWindow
@@ -53,7 +53,7 @@ __all__ = [
 _HOMES = {
     "Categories": "fitting.categories",
     "Feed": "feed",
-    "Field": "schema",
+    "Field": "core.schema",
     "Loader": "loader.loader",
     "Scaler": "fitting.scaler",
     "Sliced": "windows.sliced",

@@ -4,10 +4,10 @@ import numbers
 from collections.abc import Iterable
 from dataclasses import replace
 
-from feeds.errors import RecipeError, one_of, whole_number
-from feeds.plan.dealing import Batching, Tail
+from feeds.core.errors import RecipeError, one_of, whole_number
+from feeds.core.schema import column_names
+from feeds.order.dealing import Batching, Tail
 from feeds.recipe import Mix, Recipe, check_batch_schema
-from feeds.schema import column_names
 from feeds.stages.base import Stage
 from feeds.stages.rolling import Rolling
 from feeds.stages.shuffle import Shuffle

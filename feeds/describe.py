@@ -2,8 +2,8 @@
 
 import textwrap
 
+from feeds.core.schema import Schema
 from feeds.recipe import Mix, Recipe
-from feeds.schema import Schema
 
 MAX_COLUMNS = 8
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from feeds import arranging
+from feeds.core.errors import whole_number
 from feeds.describe import describe
-from feeds.errors import whole_number
 from feeds.outputs import Columns, Outputs
 from feeds.stages.base import RowStage, Stage
 from feeds.stages.cast import Cast

@@ -5,12 +5,12 @@ from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal
 
+from feeds.core.errors import whole_number
+from feeds.core.schema import Schema, column_names, require_columns
 from feeds.engine.scanning import RecipeScan, found_schema
-from feeds.errors import whole_number
 from feeds.loader.options import Options
-from feeds.plan.dealing import Batching
+from feeds.order.dealing import Batching
 from feeds.recipe import Recipe
-from feeds.schema import Schema, column_names, require_columns
 
 if TYPE_CHECKING:
     import ray.data

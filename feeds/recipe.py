@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from feeds.errors import RecipeError
-from feeds.plan import pools
-from feeds.plan.dealing import Batching
-from feeds.plan.pools import Layout
-from feeds.schema import Field, Schema, field_named, fixed_bytes, require_unused
+from feeds.core.errors import RecipeError
+from feeds.core.schema import Field, Schema, field_named, fixed_bytes, require_unused
+from feeds.order import pools
+from feeds.order.dealing import Batching
+from feeds.order.pools import Layout
 from feeds.sources.base import Source
 from feeds.stages.base import RowStage, Stage
 from feeds.stages.shuffle import Shuffle

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
-from feeds.errors import StateError, other_version
-from feeds.plan.cursor import Cursor
-from feeds.plan.pools import Layout
+from feeds.core.errors import StateError, other_version
+from feeds.order.cursor import Cursor
+from feeds.order.pools import Layout
 from feeds.recipe import Mix, Recipe
 
 VERSION = 1

@@ -11,7 +11,7 @@ import ray.train
 from pyarrow.fs import FileType
 
 from feeds.checkpoints import folder
-from feeds.errors import RecipeError, StateError
+from feeds.core.errors import RecipeError, StateError
 from feeds.loader.making import in_ray_train
 
 __all__ = ["checkpoint", "load", "restore"]

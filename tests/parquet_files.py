@@ -4,8 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feeds.columns.arrow import rows_to_arrow
+from feeds.core.tally import Tally
 from feeds.sources.base import Span
-from feeds.tally import Tally
 
 
 def parquet_bytes(columns, **options):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import feeds
-from feeds.plan import pools
+from feeds.order import pools
 from tests.reading import batches
 
 SAMPLE = Path(__file__).parent / "samples" / "state-v1.json"

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from feeds.checkpoints.tree import Flattener, unflatten
-from feeds.errors import StateError, nearest_names, other_version
+from feeds.core.errors import StateError, nearest_names, other_version
 
 FORMAT = "feeds checkpoint"
 VERSION = 1

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from feeds.checkpoints import files, randomness
-from feeds.errors import FeedError, RecipeError, StateError
+from feeds.core.errors import FeedError, RecipeError, StateError
 
 THINGS = "checkpoint"
 

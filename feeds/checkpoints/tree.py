@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feeds.errors import RecipeError
+from feeds.core.errors import RecipeError
 
 MAX_DEPTH = 50
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from feeds.cli import terminal
-from feeds.errors import FeedError
+from feeds.core.errors import FeedError
 
 app = typer.Typer(
     help="See what a feed holds, what its batches look like, and where its time goes.",

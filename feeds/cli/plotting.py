@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from feeds.cli.terminal import visible
-from feeds.errors import FeedError
+from feeds.core.errors import FeedError
 
 MAX_PANELS = 6
 MAX_ROWS = 64

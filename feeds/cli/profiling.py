@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
+from feeds.core.tally import Tally
 from feeds.engine.orders import Slab
 from feeds.engine.slabs import Key
 from feeds.feed import Feed
 from feeds.loader.direct import Direct
-from feeds.tally import Tally
 
 DEFAULT_BATCH = 256
 SLABS = "making slabs"

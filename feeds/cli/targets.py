@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 import feeds
-from feeds.errors import FeedError, FeedWarning, RecipeError, nearest_names
+from feeds.core.errors import FeedError, FeedWarning, RecipeError, nearest_names
 from feeds.feed import Feed
 from feeds.sources.base import Source
 from feeds.storage.places import Stores, full_path, joined

@@ -12,8 +12,8 @@ from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text
-from feeds.errors import DataError, RecipeError
-from feeds.schema import Field, Schema
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Field, Schema
 
 types = pa.types
 

@@ -9,9 +9,9 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from feeds.columns.memory import copy_of, empty
-from feeds.errors import DataError, RecipeError
-from feeds.plan.arrays import Array
-from feeds.schema import Field, fixed_bytes
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Field, fixed_bytes
+from feeds.order.arrays import Array
 
 Index = Array | slice  # row numbers, or a slice with a positive step
 

@@ -9,8 +9,8 @@ import numpy as np
 from feeds.columns.base import Column, Dense, Device, Index, Permutation
 from feeds.columns.memory import copy_of
 from feeds.columns.rows import concat, permute
-from feeds.plan.arrays import Array
-from feeds.schema import Field
+from feeds.core.schema import Field
+from feeds.order.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

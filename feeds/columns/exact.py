@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from feeds.errors import RecipeError
-from feeds.plan.arrays import Array
+from feeds.core.errors import RecipeError
+from feeds.order.arrays import Array
 
 
 def python_value(value: object) -> Any:

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 
 CACHE_LINE = 64
 BLOCK_BYTES = 16 << 10  # half of a first-level cache

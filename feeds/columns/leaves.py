@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feeds.plan.arrays import Array, offsets_of
+from feeds.order.arrays import Array, offsets_of
 
 types = pa.types
 LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType, pa.FixedSizeListType)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pyarrow as pa
 
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 
 HEAP_BYTES = 31 << 20  # just under the largest block that glibc will keep on its heap
 POOLED_BYTES = 1 << 20

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Index
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
-from feeds.schema import Field
+from feeds.core.errors import DataError
+from feeds.core.schema import Field
+from feeds.order.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from feeds.columns.nullable import with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError
+from feeds.order.arrays import Array
 
 
 def rows_to_numpy(rows: Rows) -> dict[str, Array]:

@@ -13,8 +13,8 @@ from feeds.columns.derived import AsType, Derived, widened
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
 from feeds.columns.spans import spans
-from feeds.plan.arrays import Array, offsets_of
-from feeds.schema import Field
+from feeds.core.schema import Field
+from feeds.order.arrays import Array, offsets_of
 
 
 @dataclass(frozen=True)

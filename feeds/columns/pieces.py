@@ -12,9 +12,9 @@ from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import concat
 from feeds.columns.spans import gather_spans
-from feeds.errors import DataError
-from feeds.plan.arrays import Array, offsets_of, ranges
-from feeds.schema import Field
+from feeds.core.errors import DataError
+from feeds.core.schema import Field
+from feeds.order.arrays import Array, offsets_of, ranges
 
 Cells = Dense | Nullable  # of one axis, contiguous
 

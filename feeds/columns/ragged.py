@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from feeds.columns.base import Column, Dense, Index
 from feeds.columns.rows import concat
-from feeds.plan.arrays import Array, offsets_of, ranges
-from feeds.schema import Field
+from feeds.core.schema import Field
+from feeds.order.arrays import Array, offsets_of, ranges
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,8 @@ import numpy as np
 
 from feeds.columns.base import Column, Dense, Index, Permutation
 from feeds.columns.nullable import Nullable
-from feeds.errors import DataError
-from feeds.schema import Schema
+from feeds.core.errors import DataError
+from feeds.core.schema import Schema
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ import numpy as np
 
 from feeds.columns.base import Column, Device, Index
 from feeds.columns.ragged import Ragged
-from feeds.plan.arrays import Array, offsets_of, ranges
-from feeds.schema import Field
+from feeds.core.schema import Field
+from feeds.order.arrays import Array, offsets_of, ranges
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ from feeds.columns.derived import Derived
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.padded import lists_cut_to
 from feeds.columns.ragged import Ragged
-from feeds.plan.arrays import Array
-from feeds.schema import Field
+from feeds.core.schema import Field
+from feeds.order.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.memory import POOLED_BYTES
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 
 LONG_SPAN_BYTES = 512  # Arrow takes longer than numpy to start on each span
 VIEW_LIMIT = 1 << 31  # the offsets of Arrow's views are int32

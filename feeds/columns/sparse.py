@@ -10,9 +10,9 @@ import numpy as np
 from feeds.columns.base import Column, Dense, Device, Index
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
-from feeds.schema import Field, fixed_bytes
+from feeds.core.errors import DataError
+from feeds.core.schema import Field, fixed_bytes
+from feeds.order.arrays import Array
 
 MAX_DENSE_ROW_BYTES = 1 << 30
 

@@ -9,8 +9,8 @@ import numpy as np
 from feeds.columns.base import Column, Dense, Index, Permutation
 from feeds.columns.compiled import kernels_for
 from feeds.columns.memory import empty
-from feeds.plan.arrays import Array
-from feeds.schema import Field
+from feeds.core.schema import Field
+from feeds.order.arrays import Array
 
 BLOCK_BYTES = 256 << 10  # a block and its transpose stay in the CPU's cache
 

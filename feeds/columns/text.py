@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.base import Column, Index
-from feeds.plan.arrays import Array
-from feeds.schema import Field
+from feeds.core.schema import Field
+from feeds.order.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ from feeds.columns.base import Column, Dense, Device, Index
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.rows import concat
 from feeds.columns.spans import gather_spans
-from feeds.plan.arrays import Array, offsets_of, ranges
-from feeds.schema import Field
+from feeds.core.schema import Field
+from feeds.order.arrays import Array, offsets_of, ranges
 
 
 @dataclass(frozen=True, eq=False)

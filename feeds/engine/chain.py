@@ -7,10 +7,10 @@ from functools import partial
 from typing import TypeVar
 
 from feeds.columns.rows import Rows, require_same_schema
+from feeds.core.schema import Schema, field_named
+from feeds.core.tally import Tally
 from feeds.recipe import Step
-from feeds.schema import Schema, field_named
 from feeds.stages.base import Context, Stage
-from feeds.tally import Tally
 
 T = TypeVar("T")
 

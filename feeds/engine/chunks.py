@@ -13,15 +13,15 @@ from itertools import chain, groupby
 import numpy as np
 
 from feeds.columns.rows import RowQueue, Rows
+from feeds.core.errors import DataError
+from feeds.core.schema import Schema
+from feeds.core.tally import Tally
 from feeds.engine.chain import Chain, timed
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 from feeds.recipe import Step
-from feeds.schema import Schema
 from feeds.sources.base import Source, Span
 from feeds.stages.base import Context
 from feeds.stages.placed import Cutter, PlacedStage, Survey
-from feeds.tally import Tally
 
 # A source's reader that is also told the epoch.
 ChunkReader = Callable[[int, Tally], Iterator[tuple[int, Rows]]]

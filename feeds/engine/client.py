@@ -11,13 +11,13 @@ import ray
 from ray import cloudpickle
 from ray.exceptions import GetTimeoutError, RayActorError, RayError
 
+from feeds.core.errors import FeedError, RecipeError
 from feeds.engine import cluster
 from feeds.engine.orders import Form, Order, Server, Slab, Stopped, Waiting
 from feeds.engine.packing import unpack
 from feeds.engine.slabs import Block, Key
-from feeds.errors import FeedError, RecipeError
-from feeds.plan.dealing import Seating
-from feeds.plan.pools import Layout
+from feeds.order.dealing import Seating
+from feeds.order.pools import Layout
 from feeds.state import Identity
 
 NAMESPACE = "feeds"

@@ -9,8 +9,8 @@ from typing import Any
 import ray
 from ray import cloudpickle
 
+from feeds.core.errors import FeedError, FeedWarning
 from feeds.engine.runner import Needs
-from feeds.errors import FeedError, FeedWarning
 
 ROLE_LABEL = "feeds/role"  # "head" or "data"; either one sends all read tasks to the data nodes
 HEAD_RESOURCE = "node:__internal_head__"

@@ -10,13 +10,13 @@ from ray.data.extensions import ArrowTensorArray
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.base import Dense
 from feeds.columns.rows import Rows
+from feeds.core.tally import Tally
 from feeds.engine import cluster
 from feeds.engine.packing import pack, unpack
 from feeds.engine.program import Program
 from feeds.engine.scanning import run_on_ray
 from feeds.engine.task import Pipeline
 from feeds.recipe import Recipe
-from feeds.tally import Tally
 
 TABLE_BYTES = 32 << 20
 

@@ -12,15 +12,15 @@ from typing import Any
 
 import ray
 
+from feeds.core.errors import FeedError, RecipeError
 from feeds.engine.orders import Form, Order, Waiting
 from feeds.engine.passes import RayRunner, not_importable
 from feeds.engine.program import Program
 from feeds.engine.ray_data import end_all_tasks, tune_for_dealer
 from feeds.engine.slabs import Key, SlabMaker, as_feed_error
 from feeds.engine.stream import Stream
-from feeds.errors import FeedError, RecipeError
-from feeds.plan.dealing import Seating
-from feeds.plan.pools import Layout
+from feeds.order.dealing import Seating
+from feeds.order.pools import Layout
 from feeds.state import Identity
 
 POLL_S = 1.0  # how long a rank's request is held before it is told why it waits

@@ -12,15 +12,15 @@ import pyarrow as pa
 from feeds.columns.base import Permutation
 from feeds.columns.rows import RowQueue, Rows, permute_rows
 from feeds.columns.text import Text
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
 from feeds.engine.chunks import changed_count_error
 from feeds.engine.supply import PoolSupply
 from feeds.engine.task import Pipeline, Pool, PoolReader
-from feeds.errors import DataError
-from feeds.plan import mixing
-from feeds.plan.arrays import Array
-from feeds.plan.pools import Layout
+from feeds.order import mixing
+from feeds.order.arrays import Array
+from feeds.order.pools import Layout
 from feeds.recipe import Mix
-from feeds.tally import Tally
 
 if TYPE_CHECKING:
     from feeds.engine.program import Program

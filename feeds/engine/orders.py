@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from feeds.engine.program import Program
 from feeds.engine.runner import Needs, run_here
 from feeds.engine.slabs import Block, Key, SlabMaker
-from feeds.plan.dealing import Seating
-from feeds.plan.pools import Layout
+from feeds.order.dealing import Seating
+from feeds.order.pools import Layout
 from feeds.recipe import Recipe
 
 Slab = Callable[[int], Block]  # fetches one of the slab's blocks

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import ray
 
+from feeds.core.errors import FeedError, RecipeError
 from feeds.engine import cluster
 from feeds.engine.packing import unpack
 from feeds.engine.ray_data import Execution, Output
 from feeds.engine.runner import Needs
 from feeds.engine.slabs import as_feed_error
-from feeds.errors import FeedError, RecipeError
 
 T = TypeVar("T")
 

@@ -6,6 +6,8 @@ from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
+from feeds.core.errors import StateError
+from feeds.core.tally import Tally
 from feeds.engine import chunks as chunked
 from feeds.engine.chain import Chain
 from feeds.engine.mixing import MixedSupply
@@ -13,12 +15,10 @@ from feeds.engine.runner import Needs, Runner, with_progress
 from feeds.engine.supply import ChunkSupply, PoolSupply
 from feeds.engine.survey import survey
 from feeds.engine.task import Pipeline, Pool
-from feeds.errors import StateError
-from feeds.plan.arrays import Array
-from feeds.plan.pools import Layout
+from feeds.order.arrays import Array
+from feeds.order.pools import Layout
 from feeds.recipe import Mix, Recipe
 from feeds.stages.placed import Survey
-from feeds.tally import Tally
 
 
 class Program:

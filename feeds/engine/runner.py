@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from tqdm import tqdm
 
-from feeds.errors import FeedError
+from feeds.core.errors import FeedError
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT_S = 900.0  # long enough for a node to boot and install a runtime environment

@@ -5,16 +5,16 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from feeds.columns.rows import Rows
+from feeds.columns.scan import Scan
+from feeds.core.errors import DataError
+from feeds.core.schema import Schema
+from feeds.core.tally import Tally
 from feeds.engine.program import Program
 from feeds.engine.runner import Needs, Runner, default_timeout, run_here, with_progress
 from feeds.engine.task import Pipeline, Pool
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
-from feeds.plan.pools import Layout
+from feeds.order.arrays import Array
+from feeds.order.pools import Layout
 from feeds.recipe import Recipe
-from feeds.scan import Scan
-from feeds.schema import Schema
-from feeds.tally import Tally
 
 T = TypeVar("T")
 

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from feeds.columns.rows import Rows, concat_rows, recut
+from feeds.core.errors import DataError, FeedError
+from feeds.core.tally import Tally
 from feeds.engine.task import Pipeline, Pool
-from feeds.errors import DataError, FeedError
-from feeds.plan import buckets
-from feeds.plan.arrays import Array, offsets_of, ranges
-from feeds.plan.dealing import Batching, Seating
+from feeds.order import buckets
+from feeds.order.arrays import Array, offsets_of, ranges
+from feeds.order.dealing import Batching, Seating
 from feeds.recipe import Recipe, check_batch_schema
-from feeds.tally import Tally
 
 BLOCK_BYTES = 16 << 20  # Ray Data passes about a hundred blocks a second, so they must be large
 MAX_SLAB_BYTES = 256 << 20

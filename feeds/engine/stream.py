@@ -8,6 +8,7 @@ from typing import Any
 
 import ray
 
+from feeds.core.errors import FeedError
 from feeds.engine import cluster
 from feeds.engine.orders import Order, Waiting
 from feeds.engine.passes import task_failure
@@ -16,7 +17,6 @@ from feeds.engine.ray_data import Execution, Output
 from feeds.engine.shelf import Shelf, Shelved
 from feeds.engine.slabs import Block, Key, SlabMaker
 from feeds.engine.task import Pool
-from feeds.errors import FeedError
 
 FIRST_POOLS_AHEAD = 2
 MIN_TASK_BYTES = 64 << 20  # what a task may yield before it must wait for its readers

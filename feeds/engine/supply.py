@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache, partial
 
 from feeds.columns.rows import Rows
+from feeds.core.tally import Tally
 from feeds.engine.chunks import ChunkReader, Chunks
 from feeds.engine.task import PoolReader
-from feeds.plan.arrays import Array
-from feeds.plan.pools import Layout, Pools, ordered_pools, spread_pools
+from feeds.order.arrays import Array
+from feeds.order.pools import Layout, Pools, ordered_pools, spread_pools
 from feeds.recipe import Recipe
 from feeds.sources.base import Span
-from feeds.tally import Tally
 
 
 class PoolSupply(ABC):

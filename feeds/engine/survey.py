@@ -8,15 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feeds.columns.arrow import rows_to_arrow
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
 from feeds.engine.chunks import ChunkReader, Chunks
 from feeds.engine.runner import Needs, Runner, with_progress
-from feeds.errors import DataError
-from feeds.plan.arrays import Array, offsets_of
-from feeds.plan.pools import ordered_pools
+from feeds.order.arrays import Array, offsets_of
+from feeds.order.pools import ordered_pools
 from feeds.sources.base import Span
 from feeds.stages.placed import Survey
 from feeds.stages.split import require_key
-from feeds.tally import Tally
 
 
 @dataclass(frozen=True)

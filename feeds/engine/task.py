@@ -7,10 +7,10 @@ from itertools import chain, count
 
 from feeds.columns.memory import keep_freed_memory
 from feeds.columns.rows import RowQueue, Rows
+from feeds.core.tally import Tally
 from feeds.engine.chain import Chain
-from feeds.plan.pools import Layout
+from feeds.order.pools import Layout
 from feeds.stages.base import Context
-from feeds.tally import Tally
 
 PoolReader = Callable[[Tally], Iterator[Rows]]
 

@@ -17,14 +17,14 @@ from feeds.columns.exact import python_value, would_change
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
+from feeds.columns.scan import Scan
 from feeds.columns.text import Text
-from feeds.errors import DataError, RecipeError, whole_number
+from feeds.core.errors import DataError, RecipeError, whole_number
+from feeds.core.schema import Field, Schema, field_named
 from feeds.fitting import saving
 from feeds.fitting.checks import ids_below, require_fitted
 from feeds.fitting.counts import Counts
-from feeds.plan.arrays import Array
-from feeds.scan import Scan
-from feeds.schema import Field, Schema, field_named
+from feeds.order.arrays import Array
 from feeds.stages.base import RowStage
 
 SLICE_BYTES = 8 << 20

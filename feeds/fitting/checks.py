@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from feeds.errors import DataError, RecipeError, nearest_names
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError, RecipeError, nearest_names
+from feeds.order.arrays import Array
 
 
 def ids_below(ids: Any, size: int, owner: str) -> Array:

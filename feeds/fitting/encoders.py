@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from feeds.errors import DataError, RecipeError
+from feeds.core.errors import DataError, RecipeError
 from feeds.fitting.saving import digest
 from feeds.fitting.vocab import Vocab
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 
 # For tokenizers whose template adds no such token.
 START_NAMES = ("<s>", "<bos>", "[BOS]", "[CLS]", "<|begin_of_text|>", "<|endoftext|>")

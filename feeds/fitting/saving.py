@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from feeds.errors import RecipeError, StateError, other_version
+from feeds.core.errors import RecipeError, StateError, other_version
 from feeds.storage.places import Stores, full_path
 
 VERSION = 1

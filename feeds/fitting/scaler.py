@@ -14,12 +14,12 @@ from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
-from feeds.errors import DataError, RecipeError
+from feeds.columns.scan import Scan
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Schema
 from feeds.fitting import saving
 from feeds.fitting.checks import require_fitted
-from feeds.plan.arrays import Array
-from feeds.scan import Scan
-from feeds.schema import Schema
+from feeds.order.arrays import Array
 from feeds.stages.base import RowStage
 from feeds.stages.cast import real_numbers
 

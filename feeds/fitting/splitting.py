@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from feeds.columns.base import Column
 from feeds.columns.text import Text, text_buffers
-from feeds.errors import DataError, RecipeError, one_of
-from feeds.plan.arrays import Array, offsets_of
-from feeds.schema import Schema, field_named
+from feeds.core.errors import DataError, RecipeError, one_of
+from feeds.core.schema import Schema, field_named
+from feeds.order.arrays import Array, offsets_of
 
 SLICE_BYTES = 4 << 20  # tokens take many times the room of their text until they are ids
 BYTE_ORDER_MARK = "\ufeff"

@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feeds.columns.rows import Rows
+from feeds.columns.scan import Scan
 from feeds.columns.text import Text
-from feeds.errors import DataError, RecipeError, whole_number
+from feeds.core.errors import DataError, RecipeError, whole_number
 from feeds.fitting import saving
 from feeds.fitting.checks import ids_below
 from feeds.fitting.counts import Counts
 from feeds.fitting.splitting import Splitter, Tokens, require_text, text_slices
-from feeds.plan.arrays import Array
-from feeds.scan import Scan
+from feeds.order.arrays import Array
 
 SPECIAL = ("<pad>", "<unk>", "<bos>", "<eos>")
 

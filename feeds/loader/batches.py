@@ -10,9 +10,9 @@ import torch
 from feeds.columns.base import Column, Dense
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text
+from feeds.core.schema import require_columns
 from feeds.loader.devices import Host
 from feeds.loader.steps import Steps
-from feeds.schema import require_columns
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ from feeds.loader.options import Options
 from feeds.loader.prefetch import Prefetch
 from feeds.loader.shares import Share, shares
 from feeds.loader.steps import Cutting, Steps, steps
-from feeds.plan.cursor import Cursor
-from feeds.plan.pools import Layout
+from feeds.order.cursor import Cursor
+from feeds.order.pools import Layout
 
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BATCHES = 1024

@@ -9,8 +9,8 @@ import torch
 
 from feeds.columns.base import Column
 from feeds.columns.memory import keep_freed_memory
-from feeds.errors import RecipeError
-from feeds.plan.arrays import Array
+from feeds.core.errors import RecipeError
+from feeds.order.arrays import Array
 
 REUSED_ARRAYS = 8
 

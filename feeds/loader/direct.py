@@ -12,8 +12,8 @@ from feeds.loader.making import make_order
 from feeds.loader.options import Options
 from feeds.loader.shares import shares
 from feeds.loader.steps import steps
-from feeds.plan.cursor import Cursor
-from feeds.plan.dealing import Seating
+from feeds.order.cursor import Cursor
+from feeds.order.dealing import Seating
 from feeds.recipe import Recipe
 
 

@@ -9,17 +9,17 @@ from operator import length_hint
 from typing import Any, Self
 
 from feeds import state as states
+from feeds.core.errors import FeedError, StateError, whole_number
 from feeds.engine.orders import Order, Server
 from feeds.engine.scanning import rows_without_pass
-from feeds.errors import FeedError, StateError, whole_number
 from feeds.loader.batches import BatchMaker
 from feeds.loader.conveyor import Conveyor
 from feeds.loader.devices import parse_device, target_for
 from feeds.loader.meter import Meter
 from feeds.loader.options import Options
 from feeds.loader.steps import Steps
-from feeds.plan.cursor import Cursor
-from feeds.plan.dealing import steps_in_epoch
+from feeds.order.cursor import Cursor
+from feeds.order.dealing import steps_in_epoch
 
 
 class _Running:

@@ -8,17 +8,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from feeds.core.errors import RecipeError
+from feeds.core.schema import require_columns
 from feeds.engine.chain import Chain
 from feeds.engine.orders import LocalServer, Order, Server
 from feeds.engine.runner import default_timeout
-from feeds.errors import RecipeError
 from feeds.loader.conveyor import prefetched_bytes
 from feeds.loader.devices import parse_device
 from feeds.loader.loader import Loader
 from feeds.loader.options import Options
-from feeds.plan.dealing import Seating
+from feeds.order.dealing import Seating
 from feeds.recipe import Recipe, check_batch_schema
-from feeds.schema import require_columns
 from feeds.stages.select import Select
 
 _calls: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)

@@ -4,8 +4,8 @@ import time
 import warnings
 from typing import Any
 
-from feeds.errors import FeedWarning
-from feeds.tally import Tally
+from feeds.core.errors import FeedWarning
+from feeds.core.tally import Tally
 
 PUBLISH_EVERY_S = 5.0  # it takes a millisecond of the training loop, and Ray exports every 10 s
 JUDGE_AFTER_S = 30.0

@@ -4,8 +4,8 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from feeds.errors import RecipeError, whole_number
-from feeds.schema import column_names
+from feeds.core.errors import RecipeError, whole_number
+from feeds.core.schema import column_names
 
 
 @dataclass(frozen=True, kw_only=True)

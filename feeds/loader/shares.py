@@ -8,13 +8,13 @@ import numpy as np
 
 from feeds.columns.base import Permutation
 from feeds.columns.rows import Rows, permute_rows, require_same_schema
+from feeds.core.errors import DataError, StateError
+from feeds.core.schema import Schema
 from feeds.engine.orders import Slab
 from feeds.engine.slabs import Block, Header, Key
-from feeds.errors import DataError, StateError
-from feeds.plan.arrays import Array, offsets_of, ranges
-from feeds.plan.cursor import Cursor
-from feeds.plan.dealing import Seating, units_of_rank_before
-from feeds.schema import Schema
+from feeds.order.arrays import Array, offsets_of, ranges
+from feeds.order.cursor import Cursor
+from feeds.order.dealing import Seating, units_of_rank_before
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

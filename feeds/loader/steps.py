@@ -8,13 +8,13 @@ import numpy as np
 
 from feeds.columns.base import Dense
 from feeds.columns.rows import Rows, concat_rows
-from feeds.errors import DataError
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
 from feeds.loader.shares import Share
-from feeds.plan import dealing
-from feeds.plan.arrays import Array, offsets_of
-from feeds.plan.cursor import Cursor
-from feeds.plan.dealing import Batching
-from feeds.tally import Tally
+from feeds.order import dealing
+from feeds.order.arrays import Array, offsets_of
+from feeds.order.cursor import Cursor
+from feeds.order.dealing import Batching
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -3,10 +3,10 @@
 import numbers
 from collections.abc import Mapping
 
-from feeds.errors import RecipeError, whole_number
+from feeds.core.errors import RecipeError, whole_number
+from feeds.core.schema import Field, require_unused
 from feeds.feed import Feed
 from feeds.recipe import Mix, Recipe
-from feeds.schema import Field, require_unused
 
 
 def mix(

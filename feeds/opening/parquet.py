@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any, Literal
 
-from feeds.errors import FeedWarning, RecipeError, one_of, whole_number
+from feeds.core.errors import FeedWarning, RecipeError, one_of, whole_number
+from feeds.core.schema import column_names
 from feeds.feed import Feed
 from feeds.recipe import Recipe
-from feeds.schema import column_names
 from feeds.sources.parquet.catalog import Choices
 from feeds.sources.parquet.filters import as_expression
 from feeds.sources.parquet.source import ParquetSource

@@ -5,10 +5,10 @@ from datetime import datetime
 from os import PathLike
 from typing import Any, Literal
 
-from feeds.errors import RecipeError, nearest_names, whole_number
+from feeds.core.errors import RecipeError, nearest_names, whole_number
+from feeds.core.schema import column_names
 from feeds.feed import Feed
 from feeds.recipe import Recipe
-from feeds.schema import column_names
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.pinned import milliseconds
 from feeds.sources.tiledb.source import Extent, TileDBSource

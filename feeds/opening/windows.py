@@ -5,9 +5,9 @@ from datetime import datetime
 from os import PathLike
 from typing import Any
 
+from feeds.core.schema import column_names
 from feeds.feed import Feed
 from feeds.recipe import Recipe
-from feeds.schema import column_names
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.pinned import milliseconds
 from feeds.sources.tiledb.raster import CALL, RasterSource

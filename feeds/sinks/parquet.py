@@ -17,9 +17,9 @@ import pyarrow.parquet as pq
 
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.rows import Rows, regrouped, require_same_schema
-from feeds.errors import DataError, RecipeError
-from feeds.scan import Scan
-from feeds.schema import Field, Schema
+from feeds.columns.scan import Scan
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Field, Schema
 from feeds.sources.parquet import listing, marker, patterns
 from feeds.sources.parquet.footer import MAGIC
 from feeds.sources.parquet.layout import cell_type

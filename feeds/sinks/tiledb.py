@@ -11,10 +11,10 @@ import numpy as np
 import tiledb
 
 from feeds.columns.rows import Rows, regrouped, require_same_schema
-from feeds.errors import DataError, FeedError, RecipeError
-from feeds.plan.arrays import Array, offsets_of
-from feeds.scan import Scan
-from feeds.schema import Field, field_named, fixed_bytes
+from feeds.columns.scan import Scan
+from feeds.core.errors import DataError, FeedError, RecipeError
+from feeds.core.schema import Field, field_named, fixed_bytes
+from feeds.order.arrays import Array, offsets_of
 from feeds.sinks.tiledb_cells import encode, write_cells
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.cells import Stored

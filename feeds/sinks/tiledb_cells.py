@@ -11,8 +11,8 @@ from feeds.columns.base import Column
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text, text_buffers
-from feeds.errors import DataError
-from feeds.plan.arrays import Array, offsets_of
+from feeds.core.errors import DataError
+from feeds.order.arrays import Array, offsets_of
 from feeds.sources.tiledb.cells import Cells, Stored
 from feeds.sources.tiledb.layout import Flattened
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from feeds.columns.rows import Rows
-from feeds.plan.arrays import Array
-from feeds.schema import Schema
-from feeds.tally import Tally
+from feeds.core.schema import Schema
+from feeds.core.tally import Tally
+from feeds.order.arrays import Array
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

@@ -12,9 +12,9 @@ from feeds.columns.objects import rows_from_user
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text, text_buffers
-from feeds.errors import DataError, RecipeError
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.tally import Tally
 from feeds.sources.base import Manifest, Reader, Source, Span
-from feeds.tally import Tally
 
 # Saved states count in chunks, so these never change.
 CHUNKS = 64

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from feeds.lazy import lazy_names
+from feeds.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from feeds.stages.cast import Cast

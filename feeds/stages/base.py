@@ -10,8 +10,8 @@ import pyarrow as pa
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.objects import rows_from_user, rows_to_numpy
 from feeds.columns.rows import Rows
-from feeds.schema import Schema
-from feeds.tally import Tally
+from feeds.core.schema import Schema
+from feeds.core.tally import Tally
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,9 +10,9 @@ from feeds.columns.derived import widened
 from feeds.columns.exact import would_change
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.rows import Rows
-from feeds.errors import DataError, RecipeError
-from feeds.plan.arrays import Array
-from feeds.schema import Field, Schema, field_named, number_dtype
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Field, Schema, field_named, number_dtype
+from feeds.order.arrays import Array
 from feeds.stages.base import RowStage
 
 

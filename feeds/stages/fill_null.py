@@ -10,8 +10,8 @@ from feeds.columns.exact import exact_value, python_value
 from feeds.columns.nullable import Nullable
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text
-from feeds.errors import RecipeError
-from feeds.schema import Field, Schema, field_named
+from feeds.core.errors import RecipeError
+from feeds.core.schema import Field, Schema, field_named
 from feeds.stages.base import RowStage
 
 Value = bool | int | float | str | bytes | np.generic

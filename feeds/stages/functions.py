@@ -13,9 +13,9 @@ import numpy as np
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.objects import rows_from_user, rows_to_numpy
 from feeds.columns.rows import RowQueue, Rows
-from feeds.errors import DataError, FeedError, RecipeError, one_of, whole_number
-from feeds.plan.seeds import Purpose, bits
-from feeds.schema import Schema, field_named
+from feeds.core.errors import DataError, FeedError, RecipeError, one_of, whole_number
+from feeds.core.schema import Schema, field_named
+from feeds.order.seeds import Purpose, bits
 from feeds.stages.base import Context, Stage
 
 # These decide how rows are cut into calls, which seeds follow. Saved states rely on them.

@@ -12,10 +12,10 @@ from feeds.columns.padded import Frame, Padded
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows, concat, concat_rows
 from feeds.columns.segments import Segments
-from feeds.errors import DataError, RecipeError, one_of
-from feeds.plan.arrays import Array, offsets_of
-from feeds.plan.bins import rows_of_sequences
-from feeds.schema import Field, Schema
+from feeds.core.errors import DataError, RecipeError, one_of
+from feeds.core.schema import Field, Schema
+from feeds.order.arrays import Array, offsets_of
+from feeds.order.bins import rows_of_sequences
 from feeds.stages.base import Context, Stage
 from feeds.stages.pad import as_ragged, pad_value, row_width, sequence_field
 

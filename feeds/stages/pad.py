@@ -11,8 +11,8 @@ from feeds.columns.nullable import Nullable
 from feeds.columns.padded import Frame, Mask, Padded, lists_cut_to
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
-from feeds.errors import DataError, RecipeError, one_of, whole_number
-from feeds.schema import Field, Schema, column_names, field_named, require_unused
+from feeds.core.errors import DataError, RecipeError, one_of, whole_number
+from feeds.core.schema import Field, Schema, column_names, field_named, require_unused
 from feeds.stages.base import RowStage
 
 MAX_WIDTH = 1 << 26

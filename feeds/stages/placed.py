@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from feeds.columns.rows import Rows
-from feeds.plan.arrays import Array
-from feeds.schema import Schema
+from feeds.core.schema import Schema
+from feeds.core.tally import Tally
+from feeds.order.arrays import Array
 from feeds.stages.base import Context, Stage
-from feeds.tally import Tally
 
 
 @dataclass(frozen=True, eq=False)

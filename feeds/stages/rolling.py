@@ -9,13 +9,13 @@ import numpy as np
 from feeds.columns.base import Column
 from feeds.columns.rows import Rows, concat_rows
 from feeds.columns.windows import Windows
-from feeds.errors import RecipeError
-from feeds.plan import rolling
-from feeds.plan.arrays import Array
-from feeds.schema import Field, Schema, field_named, require_unused
+from feeds.core.errors import RecipeError
+from feeds.core.schema import Field, Schema, field_named, require_unused
+from feeds.core.tally import Tally
+from feeds.order import rolling
+from feeds.order.arrays import Array
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
 from feeds.stages.split import require_key
-from feeds.tally import Tally
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from feeds.columns.rows import Rows
-from feeds.errors import RecipeError
-from feeds.schema import Schema, column_names, require_columns, require_unused
+from feeds.core.errors import RecipeError
+from feeds.core.schema import Schema, column_names, require_columns, require_unused
 from feeds.stages.base import RowStage
 
 

@@ -16,8 +16,8 @@ from feeds.columns.shifted import (
     without_first,
     without_last,
 )
-from feeds.errors import DataError, RecipeError
-from feeds.schema import Schema, column_names, field_named, require_unused
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Schema, column_names, field_named, require_unused
 from feeds.stages.base import RowStage
 
 COMPANIONS = ("_mask", "_segment", "_position")

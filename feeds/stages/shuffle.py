@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from feeds.columns.base import Permutation
 from feeds.columns.compiled import kernels_for
 from feeds.columns.rows import Rows, permute_rows
-from feeds.plan.arrays import Array
-from feeds.plan.seeds import Purpose, bits, permutation
-from feeds.schema import Schema
+from feeds.core.schema import Schema
+from feeds.order.arrays import Array
+from feeds.order.seeds import Purpose, bits, permutation
 from feeds.stages.base import Context, Stage
 
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from feeds.columns.base import Column, Dense
 from feeds.columns.rows import Rows, concat_rows
-from feeds.errors import DataError, RecipeError
-from feeds.plan.arrays import Array, offsets_of
-from feeds.plan.windows import FILLED_EDGES, WHOLE, piece_counts, piece_ends, piece_origins
-from feeds.schema import Field, Schema, column_names, field_named, fixed_bytes, require_unused
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Field, Schema, column_names, field_named, fixed_bytes, require_unused
+from feeds.core.tally import Tally
+from feeds.order.arrays import Array, offsets_of
+from feeds.order.windows import FILLED_EDGES, WHOLE, piece_counts, piece_ends, piece_origins
 from feeds.stages.base import Context, RowStage
-from feeds.tally import Tally
 from feeds.windows import sliding
 from feeds.windows.cutting import Wholes, piece_field
 from feeds.windows.sliding import ORIGIN, SlidingWindow

@@ -10,13 +10,13 @@ import pyarrow as pa
 from feeds.columns.base import Column
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text, text_buffers
-from feeds.errors import DataError, RecipeError
-from feeds.plan import split
-from feeds.plan.arrays import Array, ranges
-from feeds.schema import Schema, field_named
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Schema, field_named
+from feeds.core.tally import Tally
+from feeds.order import split
+from feeds.order.arrays import Array, ranges
 from feeds.stages.base import Context, Stage
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
-from feeds.tally import Tally
 
 
 @dataclass(frozen=True, kw_only=True)

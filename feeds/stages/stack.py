@@ -9,8 +9,8 @@ from feeds.columns.derived import widened
 from feeds.columns.nullable import Nullable
 from feeds.columns.rows import Rows
 from feeds.columns.stacked import Stacked
-from feeds.errors import RecipeError
-from feeds.schema import Field, Schema, column_names, number_dtype, require_unused
+from feeds.core.errors import RecipeError
+from feeds.core.schema import Field, Schema, column_names, number_dtype, require_unused
 from feeds.stages.base import RowStage
 from feeds.stages.cast import cast_column, real_numbers
 

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from feeds.columns.rows import RowQueue, Rows
-from feeds.schema import Schema
+from feeds.core.schema import Schema
+from feeds.core.tally import Tally
 from feeds.stages.base import Context
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
-from feeds.tally import Tally
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,11 @@ from feeds.columns.base import Column, Dense
 from feeds.columns.derived import widened
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
-from feeds.errors import DataError, RecipeError, one_of
+from feeds.core.errors import DataError, RecipeError, one_of
+from feeds.core.schema import Field, Schema
 from feeds.fitting.encoders import encoder_of
 from feeds.fitting.splitting import require_text, text_slices
-from feeds.plan.arrays import Array, offsets_of
-from feeds.schema import Field, Schema
+from feeds.order.arrays import Array, offsets_of
 from feeds.stages.base import RowStage
 
 

@@ -13,8 +13,8 @@ from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
-from feeds.errors import DataError, RecipeError
-from feeds.schema import Field, Schema, column_names, field_named, require_unused
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Field, Schema, column_names, field_named, require_unused
 from feeds.stages.base import RowStage
 
 Shape = tuple[int, ...]

@@ -19,8 +19,8 @@ import numpy as np
 import tiledb
 import tiledb.libtiledb as lt
 
-from feeds.errors import DataError, StateError
-from feeds.plan.arrays import Array, offsets_of
+from feeds.core.errors import DataError, StateError
+from feeds.order.arrays import Array, offsets_of
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.cells import Stored, read_sparse
 from feeds.sources.tiledb.pinned import digest

@@ -12,9 +12,9 @@ from typing import Any
 
 import tiledb
 
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
-from feeds.plan.windows import Box, Grid
+from feeds.core.errors import DataError
+from feeds.order.arrays import Array
+from feeds.order.windows import Box, Grid
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.stitched import BEGUN_KEY, is_half_stitched
 from feeds.stitching.piece_array import FORMAT, LAST, Description, describe

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feeds.errors import DataError, RecipeError
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError, RecipeError
+from feeds.order.arrays import Array
 from feeds.windows import arrays, sliding
 from feeds.windows.canvas import Blend, Canvas, Pattern
 from feeds.windows.sliding import SlidingWindow

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from feeds.errors import DataError, RecipeError, StateError
-from feeds.plan.arrays import Array
-from feeds.plan.windows import Box, Grid, piece_ends
+from feeds.core.errors import DataError, RecipeError, StateError
+from feeds.order.arrays import Array
+from feeds.order.windows import Box, Grid, piece_ends
 from feeds.sources.tiledb.address import Address
 from feeds.stitching import piece_array
 from feeds.stitching.piece_array import Description, PieceArray

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from feeds.errors import DataError
+from feeds.core.errors import DataError
 
 Range = tuple[int, int]  # start, stop
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from feeds.errors import FeedWarning
+from feeds.core.errors import FeedWarning
 
 FOLDER = "feeds-cache-v1"
 DEFAULT_BYTES = 50 * 10**9

@@ -26,7 +26,7 @@ import google.auth.exceptions
 from gcsfs.core import GCSFileSystem  # the class that gcsfs exports also opens gRPC channels
 from gcsfs.retry import HttpError, NonRetryableError
 
-from feeds.errors import FeedWarning, RecipeError, nearest_names
+from feeds.core.errors import FeedWarning, RecipeError, nearest_names
 from feeds.storage.base import StorageError
 
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from feeds.errors import RecipeError
+from feeds.core.errors import RecipeError
 from feeds.storage.base import Store
 from feeds.storage.cache import DiskCache
 from feeds.storage.local import LocalStore

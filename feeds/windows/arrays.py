@@ -7,8 +7,8 @@ import numpy as np
 
 from feeds.columns import memory
 from feeds.columns.exact import exact_value
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError
+from feeds.order.arrays import Array
 
 
 def is_tensor(x: object) -> bool:

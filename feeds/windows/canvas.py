@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
-from feeds.plan.windows import WHOLE, Axis, Box, Grid, gaussian
+from feeds.core.errors import DataError
+from feeds.order.arrays import Array
+from feeds.order.windows import WHOLE, Axis, Box, Grid, gaussian
 from feeds.windows import arrays
 
 Blend = Literal["sum", "avg", "gaussian"]

@@ -10,10 +10,10 @@ from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable
 from feeds.columns.pieces import Cells, Pieces, as_cells, strides_of
 from feeds.columns.ragged import Ragged
-from feeds.errors import DataError
-from feeds.plan.arrays import Array, offsets_of, ranges
-from feeds.plan.windows import mirrored
-from feeds.schema import Field
+from feeds.core.errors import DataError
+from feeds.core.schema import Field
+from feeds.order.arrays import Array, offsets_of, ranges
+from feeds.order.windows import mirrored
 from feeds.windows.arrays import fill_value
 from feeds.windows.sliding import SlidingWindow, kept_axes, rules_of
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import torch
 
-from feeds.errors import DataError, RecipeError, nearest_names, one_of, whole_number
-from feeds.plan.windows import Grid
-from feeds.schema import column_names
+from feeds.core.errors import DataError, RecipeError, nearest_names, one_of, whole_number
+from feeds.core.schema import column_names
+from feeds.order.windows import Grid
 from feeds.windows import sliding
 from feeds.windows.canvas import BLENDS, Blend, Canvas
 from feeds.windows.sliding import SlidingWindow

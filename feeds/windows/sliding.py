@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feeds.columns.exact import python_value
-from feeds.errors import DataError, RecipeError, one_of
-from feeds.plan.arrays import Array
-from feeds.plan.windows import EDGES, FILLED_EDGES, WHOLE, Axis, Edge, Grid, Rule, mirrored
+from feeds.core.errors import DataError, RecipeError, one_of
+from feeds.order.arrays import Array
+from feeds.order.windows import EDGES, FILLED_EDGES, WHOLE, Axis, Edge, Grid, Rule, mirrored
 from feeds.windows import arrays
 from feeds.windows.canvas import BLENDS, Blend, Canvas, Pattern
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from feeds.columns.arrow import rows_from_arrow, rows_to_arrow, schema_from_arrow
 from feeds.columns.base import Dense
 from feeds.columns.rows import Rows
-from feeds.errors import DataError
-from feeds.schema import Field
+from feeds.core.errors import DataError
+from feeds.core.schema import Field
 
 CUBE = np.arange(24, dtype=np.int16).reshape(2, 3, 4)
 

@@ -7,7 +7,7 @@ from feeds.columns.base import Dense, Permutation
 from feeds.columns.rows import permute
 from feeds.columns.sparse import Sparse
 from feeds.loader.devices import Accelerator
-from feeds.plan.arrays import offsets_of
+from feeds.order.arrays import offsets_of
 
 
 def sparse(values, cell_axes=0):

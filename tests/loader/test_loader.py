@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import feeds
+from feeds.core.tally import Tally
 from feeds.engine.slabs import Block
 from feeds.loader import meter
-from feeds.tally import Tally
 from tests.reading import batches
 
 

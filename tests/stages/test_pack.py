@@ -11,10 +11,10 @@ import feeds
 from feeds.columns.arrow import rows_from_arrow
 from feeds.columns.objects import rows_to_numpy
 from feeds.columns.rows import concat_rows
-from feeds.plan.bins import rows_of_sequences
+from feeds.core.tally import Tally
+from feeds.order.bins import rows_of_sequences
 from feeds.stages import pack
 from feeds.stages.base import Context
-from feeds.tally import Tally
 from tests.reading import batches
 from tests.stages.cutting import by_every_route, cuts, joined, lists, sequences, stored
 

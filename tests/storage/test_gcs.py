@@ -15,8 +15,8 @@ import pytest
 
 import feeds
 from feeds import DataError, FeedWarning, RecipeError
+from feeds.core.tally import Tally
 from feeds.storage import gcs_client
-from feeds.tally import Tally
 from tests.gcs_emulator import ALL_FAILURES
 from tests.parquet_files import epoch, parquet_bytes, pieces, stored, write
 from tests.reading import batches

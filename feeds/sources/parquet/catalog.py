@@ -10,8 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feeds.errors import DataError, FeedError
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError, FeedError
+from feeds.order.arrays import Array
 from feeds.sources.parquet import pruning
 from feeds.sources.parquet.columns import Column, is_chosen, unite
 from feeds.sources.parquet.filters import RowFilter, bind, mentioned

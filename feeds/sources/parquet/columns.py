@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from feeds.columns.arrow import field_of, twice_problem, type_problem
-from feeds.errors import DataError
-from feeds.schema import Field, Schema, require_columns
+from feeds.core.errors import DataError
+from feeds.core.schema import Field, Schema, require_columns
 from feeds.sources.parquet.layout import Layout
 from feeds.sources.parquet.widening import wider
 

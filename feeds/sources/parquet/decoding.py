@@ -8,8 +8,8 @@ import pyarrow as pa
 from feeds.columns.arrow import column_from_arrow, one_array
 from feeds.columns.leaves import leaf_arrays, leaf_types
 from feeds.columns.rows import Rows
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError
+from feeds.order.arrays import Array
 from feeds.sources.parquet.catalog import Pinned
 from feeds.sources.parquet.columns import type_name
 from feeds.sources.parquet.filters import RowFilter, describe

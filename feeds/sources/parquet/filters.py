@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import acero
 
-from feeds.errors import DataError, RecipeError, nearest_names
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError, RecipeError, nearest_names
+from feeds.order.arrays import Array
 from feeds.sources.parquet.columns import Column
 from feeds.sources.parquet.footer import one_line
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from feeds.errors import DataError
+from feeds.core.errors import DataError
 from feeds.sources.parquet.layout import Layout, layout_of
 from feeds.sources.parquet.probe import statistics_of
 from feeds.storage.ahead import read_ahead

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from feeds.errors import DataError, nearest_names
+from feeds.core.errors import DataError, nearest_names
 from feeds.sources.parquet import marker, patterns
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, StorageError, Store

@@ -8,7 +8,7 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from feeds.errors import DataError, other_version
+from feeds.core.errors import DataError, other_version
 from feeds.storage.base import Store
 
 NAME = "_feeds.json"

@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.rows import Rows
-from feeds.errors import DataError
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
 from feeds.sources.parquet.catalog import FILTERED_ROWS, Pinned
 from feeds.sources.parquet.decoding import Decoder, Wanted
 from feeds.sources.parquet.footer import (
@@ -27,7 +28,6 @@ from feeds.sources.parquet.layout import Layout
 from feeds.storage.ahead import made_ahead
 from feeds.storage.base import Opened
 from feeds.storage.places import Stores
-from feeds.tally import Tally
 
 JOINED_BYTES = 8 << 20  # small row groups of a file are decoded together, up to this
 STREAMED_BYTES = 96 << 20  # a larger row group is decoded in pieces

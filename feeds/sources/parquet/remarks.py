@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from feeds.plan.pools import HUGE_CHUNK_BYTES
+from feeds.order.pools import HUGE_CHUNK_BYTES
 from feeds.sources.parquet.catalog import Catalog
 from feeds.sources.parquet.columns import type_name
 

@@ -7,7 +7,7 @@ of the footer, "bad" for a file that was skipped, or null if it was not read.
 import json
 from dataclasses import dataclass, replace
 
-from feeds.errors import DataError, StateError, other_version
+from feeds.core.errors import DataError, StateError, other_version
 from feeds.sources.parquet.listing import Listing
 from feeds.storage.base import File, Store
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from feeds.errors import DataError
+from feeds.core.errors import DataError
 from feeds.sources.base import Manifest, Reader, Source, Span
 from feeds.sources.parquet import remarks
 from feeds.sources.parquet.catalog import Catalog, Choices, build_catalog

@@ -11,7 +11,7 @@ from feeds.columns.arrow import (
     field_of,
 )
 from feeds.columns.leaves import LISTS, list_lengths
-from feeds.plan.arrays import offsets_of
+from feeds.order.arrays import offsets_of
 
 types = pa.types
 _UNITS = ("s", "ms", "us", "ns")

@@ -10,7 +10,7 @@ from typing import Any
 
 import tiledb
 
-from feeds.errors import DataError, RecipeError
+from feeds.core.errors import DataError, RecipeError
 
 Settings = tuple[tuple[str, str], ...]
 

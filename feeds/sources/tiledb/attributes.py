@@ -13,13 +13,13 @@ from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text
-from feeds.errors import DataError
-from feeds.plan.arrays import Array, offsets_of
-from feeds.schema import Field, fixed_bytes
+from feeds.core.errors import DataError
+from feeds.core.schema import Field, fixed_bytes
+from feeds.core.tally import Tally
+from feeds.order.arrays import Array, offsets_of
 from feeds.sources.tiledb.cells import Cells, Stored, box_shape, dtype_name, read_dense
 from feeds.sources.tiledb.cutting import rounded
 from feeds.sources.tiledb.pinned import Box
-from feeds.tally import Tally
 
 UNNAMED = "data"
 

@@ -16,8 +16,8 @@ import tiledb.libtiledb as lt
 from tiledb.datatypes import DataType
 
 from feeds.columns.memory import empty
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError
+from feeds.order.arrays import Array
 from feeds.sources.tiledb.pinned import Box
 
 SCAN_CELLS = 1 << 21  # coordinates in memory at once, where a pass has to count them

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 from feeds.sources.tiledb.written import Run
 
 CHUNK_BYTES = 16 << 20

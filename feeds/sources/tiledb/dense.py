@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from feeds.columns.base import Column
-from feeds.errors import DataError
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
 from feeds.sources.tiledb.attributes import Feature, cell_widths, read_rows, row_field
 from feeds.sources.tiledb.cells import Cells, Stored, box_shape, read_dense
 from feeds.sources.tiledb.cutting import MAX_CHUNK_BYTES, Chunk
 from feeds.sources.tiledb.member import ChunkReader, Member, chosen, counted_keys, grid_of
 from feeds.sources.tiledb.pinned import Box, Snapshot
 from feeds.sources.tiledb.written import NEVER_WRITTEN, length, merged, whole_rows
-from feeds.tally import Tally
 
 PARTLY_WRITTEN = "partly written"
 SAMPLE_CELLS = 16

@@ -6,7 +6,7 @@ from typing import Any
 import tiledb
 import tiledb.libtiledb as lt
 
-from feeds.schema import Field
+from feeds.core.schema import Field
 from feeds.sources.tiledb.attributes import Attribute, Feature
 from feeds.sources.tiledb.pinned import Snapshot, stamps
 from feeds.sources.tiledb.written import covers

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from feeds.errors import DataError
+from feeds.core.errors import DataError
 from feeds.sources.tiledb.cutting import Chunk
 from feeds.sources.tiledb.matrix import SparseMatrix
 from feeds.sources.tiledb.member import Member

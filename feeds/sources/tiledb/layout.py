@@ -20,9 +20,9 @@ import numpy as np
 from feeds.columns.base import Column, Dense
 from feeds.columns.ragged import Ragged
 from feeds.columns.sparse import Sparse, place_dtype
-from feeds.errors import DataError, other_version
-from feeds.plan.arrays import Array, offsets_of
-from feeds.schema import TEXT_TYPES, Field, Schema
+from feeds.core.errors import DataError, other_version
+from feeds.core.schema import TEXT_TYPES, Field, Schema
+from feeds.order.arrays import Array, offsets_of
 from feeds.sources.tiledb.attributes import Feature, free_name, numbers_column, text_column
 from feeds.sources.tiledb.cells import Cells, Stored
 

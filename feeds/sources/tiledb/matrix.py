@@ -10,16 +10,16 @@ import numpy as np
 from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.sparse import Sparse, place_dtype
-from feeds.errors import DataError, RecipeError
-from feeds.plan.arrays import Array
-from feeds.schema import Field, fixed_bytes
+from feeds.core.errors import DataError, RecipeError
+from feeds.core.schema import Field, fixed_bytes
+from feeds.core.tally import Tally
+from feeds.order.arrays import Array
 from feeds.sources.tiledb.attributes import Feature
 from feeds.sources.tiledb.cells import SCAN_CELLS, Cells, Stored, box_shape, read_sparse
 from feeds.sources.tiledb.cutting import CHUNK_BYTES, Chunk, Grid, Load, split_heavy
 from feeds.sources.tiledb.member import ChunkReader, Member, chosen, counted_keys, grid_of
 from feeds.sources.tiledb.pinned import Box, Snapshot, bounds, plain_coordinate
 from feeds.sources.tiledb.written import Run
-from feeds.tally import Tally
 
 Shape = tuple[int | None, ...]
 

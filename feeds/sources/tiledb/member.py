@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from feeds.columns.base import Column, Dense
-from feeds.plan.arrays import Array
-from feeds.schema import Schema
+from feeds.core.schema import Schema
+from feeds.core.tally import Tally
+from feeds.order.arrays import Array
 from feeds.sources.tiledb.attributes import Attribute, Feature
 from feeds.sources.tiledb.cells import Stored
 from feeds.sources.tiledb.cutting import Chunk, Grid, chunk_rows, cut_runs
 from feeds.sources.tiledb.pinned import Snapshot, plain_coordinate
 from feeds.sources.tiledb.written import Run, length
-from feeds.tally import Tally
 
 # Gives a chunk's coordinates on the first dimension, and its other columns. It is picklable.
 ChunkReader = Callable[[Any, Chunk, Tally], tuple[Column, dict[str, Column]]]

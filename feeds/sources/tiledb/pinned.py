@@ -21,7 +21,7 @@ import numpy as np
 import tiledb
 
 from feeds.columns.exact import python_value
-from feeds.errors import DataError, whole_number
+from feeds.core.errors import DataError, whole_number
 from feeds.sources.tiledb.address import Address
 
 T = TypeVar("T")

@@ -12,10 +12,11 @@ import numpy as np
 from feeds.columns.base import Column, Dense
 from feeds.columns.pieces import as_cells
 from feeds.columns.rows import Rows
-from feeds.errors import DataError, FeedWarning, RecipeError
-from feeds.plan.arrays import Array
-from feeds.plan.windows import FILLED_EDGES, Box, Grid, piece_ends
-from feeds.schema import Field, Schema, fixed_bytes, require_columns, require_unused
+from feeds.core.errors import DataError, FeedWarning, RecipeError
+from feeds.core.schema import Field, Schema, fixed_bytes, require_columns, require_unused
+from feeds.core.tally import Tally
+from feeds.order.arrays import Array
+from feeds.order.windows import FILLED_EDGES, Box, Grid, piece_ends
 from feeds.sources.base import Manifest, Reader, Source, Span
 from feeds.sources.tiledb.address import Address
 from feeds.sources.tiledb.attributes import Feature, attributes_of, read_rows
@@ -31,7 +32,6 @@ from feeds.sources.tiledb.raster_chunks import (
 )
 from feeds.sources.tiledb.stitched import refuse_half_stitched
 from feeds.sources.tiledb.written import NEVER_WRITTEN, covers
-from feeds.tally import Tally
 from feeds.windows import sliding
 from feeds.windows.cutting import Wholes, piece_field
 from feeds.windows.sliding import ORIGIN, SlidingWindow

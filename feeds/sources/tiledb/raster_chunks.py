@@ -10,8 +10,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from feeds.plan.arrays import Array
-from feeds.plan.windows import Axis, Box, Grid
+from feeds.order.arrays import Array
+from feeds.order.windows import Axis, Box, Grid
 
 MAX_BYTES = 64 << 20  # a shuffle holds four chunks, and for a moment a copy of them
 MAX_WINDOWS = 1 << 18

@@ -10,8 +10,9 @@ import numpy as np
 
 from feeds.columns.base import Column
 from feeds.columns.rows import Rows
-from feeds.errors import DataError, FeedWarning, RecipeError
-from feeds.schema import Schema, require_columns
+from feeds.core.errors import DataError, FeedWarning, RecipeError
+from feeds.core.schema import Schema, require_columns
+from feeds.core.tally import Tally
 from feeds.sources.base import Manifest, Reader, Source, Span
 from feeds.sources.tiledb import layout
 from feeds.sources.tiledb.address import Address
@@ -26,7 +27,6 @@ from feeds.sources.tiledb.pinned import CHANGED_REMEDY, Pinned, Snapshot, digest
 from feeds.sources.tiledb.stitched import refuse_half_stitched
 from feeds.sources.tiledb.table import SparseTable
 from feeds.sources.tiledb.written import length
-from feeds.tally import Tally
 
 Extent = Shape | Literal["cells"] | None
 

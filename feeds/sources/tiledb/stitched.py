@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from feeds.errors import DataError
+from feeds.core.errors import DataError
 
 BEGUN_KEY = "feeds.stitching"  # in the metadata before the first cell is written
 DESCRIPTION_KEY = "feeds.stitch."  # starts the key that is added after the last cell

@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 
 from feeds.columns.base import Column
 from feeds.columns.text import Text, text_buffers
-from feeds.errors import DataError
-from feeds.plan.arrays import Array
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
+from feeds.order.arrays import Array
 from feeds.sources.tiledb.attributes import Attribute, Feature, cell_widths
 from feeds.sources.tiledb.cells import SCAN_CELLS, Cells, Stored, read_sparse
 from feeds.sources.tiledb.cutting import Chunk, Grid, chunk_rows
 from feeds.sources.tiledb.member import ChunkReader, Member, chosen
 from feeds.sources.tiledb.pinned import Snapshot, digest, plain_coordinate
 from feeds.sources.tiledb.written import Run, length, merged
-from feeds.tally import Tally
 
 MAX_RUNS = 100_000
 

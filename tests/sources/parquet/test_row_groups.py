@@ -10,10 +10,10 @@ import pytest
 
 import feeds
 from feeds import DataError, FeedWarning
+from feeds.core.tally import Tally
 from feeds.sources.base import Span
 from feeds.sources.parquet import reader, remarks
 from feeds.storage import remote_file
-from feeds.tally import Tally
 from tests.parquet_files import epoch, parquet_bytes, pieces, source_of, stored, write
 
 

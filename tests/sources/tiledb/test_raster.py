@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import feeds
 from feeds import DataError, FeedWarning, Field, RecipeError, SlidingWindow, StateError
-from feeds.plan.windows import Axis, Grid, Rule
+from feeds.order.windows import Axis, Grid, Rule
 from feeds.sources.tiledb.raster_chunks import MAX_BYTES, Chunking, TiledAxis, chunk_spans
 from feeds.windows.sliding import grid_of
 from tests.reading import batches, rows

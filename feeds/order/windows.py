@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 
 Edge = Literal["drop", "partial", "constant", "mirror", "nopad"]
 Box = tuple[tuple[int, int], ...]  # (start, stop) on each axis

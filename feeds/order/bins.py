@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feeds.plan.arrays import Array, offsets_of
+from feeds.order.arrays import Array, offsets_of
 
 
 def rows_of_sequences(lengths: Array, width: int) -> Array:

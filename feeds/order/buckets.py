@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from feeds.plan.arrays import Array, offsets_of, ranges
-from feeds.plan.seeds import Purpose, permutation
+from feeds.order.arrays import Array, offsets_of, ranges
+from feeds.order.seeds import Purpose, permutation
 
 # Saved states rely on these.
 CALLS_PER_STRETCH = 4

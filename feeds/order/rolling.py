@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 
 
 def windows_per_group(groups: Array, span: int, stride: int) -> Array:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 
 Tail = Literal["keep", "drop", "pad"]
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feeds
-from feeds.plan.buckets import bucketed
+from feeds.order.buckets import bucketed
 from tests.reading import batches
 
 

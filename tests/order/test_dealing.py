@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feeds.plan.dealing import Seating, last_bucket_steps, split_batches, steps_in_epoch
+from feeds.order.dealing import Seating, last_bucket_steps, split_batches, steps_in_epoch
 
 
 @given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 60), st.integers(0, 60))

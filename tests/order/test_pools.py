@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from feeds.plan.pools import default_layout, ordered_pools, spread_pools
+from feeds.order.pools import default_layout, ordered_pools, spread_pools
 
 chunk_rows = st.lists(st.integers(0, 50), max_size=60).map(lambda rows: np.array(rows, np.int64))
 MB = 1 << 20

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feeds.errors import DataError, RecipeError, nearest_names
+from feeds.core.errors import DataError, RecipeError, nearest_names
 
 TEXT_TYPES = ("string", "bytes")
 

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from feeds.plan.arrays import Array
-from feeds.plan.seeds import Purpose, bits
+from feeds.order.arrays import Array
+from feeds.order.seeds import Purpose, bits
 
 
 def rows_drawn(rows: Sequence[int], weights: Sequence[float] | None) -> list[int]:

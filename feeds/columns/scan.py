@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from feeds.columns.rows import Rows
-from feeds.plan.arrays import Array
-from feeds.schema import Schema
+from feeds.core.schema import Schema
+from feeds.order.arrays import Array
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from feeds.plan.arrays import Array
+from feeds.order.arrays import Array
 
 
 class Purpose(IntEnum):

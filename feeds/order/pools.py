@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feeds.plan.arrays import Array, offsets_of
-from feeds.plan.seeds import Purpose, permutation
+from feeds.order.arrays import Array, offsets_of
+from feeds.order.seeds import Purpose, permutation
 
 # Defaults only: a state records what they resolved to, so tuning them breaks no checkpoint.
 SHUFFLE_BYTES = 64 << 20

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from feeds.plan.arrays import Array, offsets_of
-from feeds.plan.seeds import Purpose, bits, permutation
+from feeds.order.arrays import Array, offsets_of
+from feeds.order.seeds import Purpose, bits, permutation
 
 BLOCK = 4096  # rows; saved states rely on it
 
