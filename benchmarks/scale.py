@@ -17,10 +17,10 @@ from feeds.core.tally import Tally
 from feeds.engine.client import find_or_start
 from feeds.engine.orders import Form, Order, Waiting
 from feeds.engine.slabs import Key
+from feeds.formats.source import Manifest, Reader, Source, Span
 from feeds.order.dealing import Seating
 from feeds.order.pools import SHUFFLE_BYTES
 from feeds.recipe import Recipe
-from feeds.sources.base import Manifest, Reader, Source, Span
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 16 << 20  # as the manifest tells it; the rows that are made are far smaller

@@ -12,15 +12,15 @@ if TYPE_CHECKING:
     from feeds import stages, train
     from feeds.core.schema import Field
     from feeds.feed import Feed
-    from feeds.fitting.categories import Categories
-    from feeds.fitting.scaler import Scaler
-    from feeds.fitting.vocab import Vocab
     from feeds.loader.loader import Loader
     from feeds.opening.memory import from_columns
     from feeds.opening.mix import mix
     from feeds.opening.parquet import read_parquet
     from feeds.opening.tiledb import read_tiledb
     from feeds.opening.windows import read_tiledb_windows
+    from feeds.stages.fitted.categories import Categories
+    from feeds.stages.fitted.scaler import Scaler
+    from feeds.stages.fitted.vocab import Vocab
     from feeds.stitching.stitcher import Stitcher
     from feeds.windows.sliced import Sliced
     from feeds.windows.sliding import SlidingWindow
@@ -51,15 +51,15 @@ __all__ = [
 
 # Names load when they are first used, so that no process pays for torch, Ray or TileDB in vain.
 _HOMES = {
-    "Categories": "fitting.categories",
+    "Categories": "stages.fitted.categories",
     "Feed": "feed",
     "Field": "core.schema",
     "Loader": "loader.loader",
-    "Scaler": "fitting.scaler",
+    "Scaler": "stages.fitted.scaler",
     "Sliced": "windows.sliced",
     "SlidingWindow": "windows.sliding",
     "Stitcher": "stitching.stitcher",
-    "Vocab": "fitting.vocab",
+    "Vocab": "stages.fitted.vocab",
     "from_columns": "opening.memory",
     "mix": "opening.mix",
     "read_parquet": "opening.parquet",

@@ -15,10 +15,10 @@ from feeds.recipe import Recipe
 if TYPE_CHECKING:
     import ray.data
 
-    from feeds.fitting.categories import Categories
-    from feeds.fitting.scaler import Scaler
-    from feeds.fitting.vocab import Vocab
     from feeds.loader.loader import Loader
+    from feeds.stages.fitted.categories import Categories
+    from feeds.stages.fitted.scaler import Scaler
+    from feeds.stages.fitted.vocab import Vocab
 
 Columns = str | Iterable[str]
 
@@ -112,7 +112,7 @@ class Outputs:
         local: bool = False,
     ) -> "Vocab":
         """The tokens of a text column, for `tokenize`. Their ids depend on the data alone."""
-        from feeds.fitting.vocab import fit_vocab
+        from feeds.stages.fitted.vocab import fit_vocab
 
         scan = self._scan([column], local, "fit_vocab")
         return fit_vocab(
@@ -121,7 +121,7 @@ class Outputs:
 
     def fit_scaler(self, columns: Columns, *, local: bool = False) -> "Scaler":
         """Each column's mean and standard deviation, as a function to pass to `map`."""
-        from feeds.fitting.scaler import fit_scaler
+        from feeds.stages.fitted.scaler import fit_scaler
 
         names = column_names(columns, "fit_scaler")
         return fit_scaler(self._scan(names, local, "fit_scaler"), names)
@@ -135,7 +135,7 @@ class Outputs:
         local: bool = False,
     ) -> "Categories":
         """An id for each of the columns' values, as a function to pass to `map`."""
-        from feeds.fitting.categories import fit_categories
+        from feeds.stages.fitted.categories import fit_categories
 
         names = column_names(columns, "fit_categories")
         scan = self._scan(names, local, "fit_categories")
@@ -150,7 +150,7 @@ class Outputs:
         local: bool = False,
     ) -> None:
         """Writes one epoch's rows to a folder, which `read_parquet` reads whole or not at all."""
-        from feeds.sinks.parquet import write_parquet
+        from feeds.formats.parquet.writer import write_parquet
 
         write_parquet(
             self._scan(None, local), path, overwrite=overwrite, storage_options=storage_options
@@ -165,7 +165,7 @@ class Outputs:
         local: bool = False,
     ) -> None:
         """Writes one epoch's rows to TileDB, which `read_tiledb` reads whole or not at all."""
-        from feeds.sinks.tiledb import write_tiledb
+        from feeds.formats.tiledb.writer import write_tiledb
 
         write_tiledb(self._scan(None, local), uri, overwrite=overwrite, config=config)
 

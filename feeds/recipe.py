@@ -6,10 +6,10 @@ from typing import Any
 
 from feeds.core.errors import RecipeError
 from feeds.core.schema import Field, Schema, field_named, fixed_bytes, require_unused
+from feeds.formats.source import Source
 from feeds.order import pools
 from feeds.order.dealing import Batching
 from feeds.order.pools import Layout
-from feeds.sources.base import Source
 from feeds.stages.base import RowStage, Stage
 from feeds.stages.shuffle import Shuffle
 

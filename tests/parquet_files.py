@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 
 from feeds.columns.arrow import rows_to_arrow
 from feeds.core.tally import Tally
-from feeds.sources.base import Span
+from feeds.formats.source import Span
 
 
 def parquet_bytes(columns, **options):

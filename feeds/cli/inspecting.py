@@ -7,9 +7,9 @@ import numpy as np
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
 from feeds.feed import Feed
+from feeds.formats.source import Source
 from feeds.order.pools import Pools, spread_pools
 from feeds.recipe import Recipe
-from feeds.sources.base import Source
 
 WEAK_SHUFFLE_CHUNKS = 8
 

@@ -15,7 +15,7 @@ import numpy as np
 import feeds
 from feeds.core.errors import FeedError, FeedWarning, RecipeError, nearest_names
 from feeds.feed import Feed
-from feeds.sources.base import Source
+from feeds.formats.source import Source
 from feeds.storage.places import Stores, full_path, joined
 
 TILEDB_FOLDERS = ("__schema", "__group")

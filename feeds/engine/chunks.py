@@ -17,9 +17,9 @@ from feeds.core.errors import DataError
 from feeds.core.schema import Schema
 from feeds.core.tally import Tally
 from feeds.engine.chain import Chain, timed
+from feeds.formats.source import Source, Span
 from feeds.order.arrays import Array
 from feeds.recipe import Step
-from feeds.sources.base import Source, Span
 from feeds.stages.base import Context
 from feeds.stages.placed import Cutter, PlacedStage, Survey
 

@@ -9,10 +9,10 @@ from feeds.columns.rows import Rows
 from feeds.core.tally import Tally
 from feeds.engine.chunks import ChunkReader, Chunks
 from feeds.engine.task import PoolReader
+from feeds.formats.source import Span
 from feeds.order.arrays import Array
 from feeds.order.pools import Layout, Pools, ordered_pools, spread_pools
 from feeds.recipe import Recipe
-from feeds.sources.base import Span
 
 
 class PoolSupply(ABC):

@@ -12,9 +12,9 @@ from feeds.core.errors import DataError
 from feeds.core.tally import Tally
 from feeds.engine.chunks import ChunkReader, Chunks
 from feeds.engine.runner import Needs, Runner, with_progress
+from feeds.formats.source import Span
 from feeds.order.arrays import Array, offsets_of
 from feeds.order.pools import ordered_pools
-from feeds.sources.base import Span
 from feeds.stages.placed import Survey
 from feeds.stages.split import require_key
 

@@ -1,8 +1,8 @@
 """A feed of columns in memory."""
 
 from feeds.feed import Feed
+from feeds.formats.memory import MemorySource
 from feeds.recipe import Recipe
-from feeds.sources.memory import MemorySource
 
 
 def from_columns(data: object) -> Feed:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 from feeds.core.errors import FeedWarning, RecipeError, one_of, whole_number
 from feeds.core.schema import column_names
 from feeds.feed import Feed
+from feeds.formats.parquet.catalog import Choices
+from feeds.formats.parquet.filters import as_expression
+from feeds.formats.parquet.source import ParquetSource
 from feeds.recipe import Recipe
-from feeds.sources.parquet.catalog import Choices
-from feeds.sources.parquet.filters import as_expression
-from feeds.sources.parquet.source import ParquetSource
 from feeds.storage.cache import DEFAULT_BYTES, DiskCache
 from feeds.storage.places import GS, Stores, full_path
 

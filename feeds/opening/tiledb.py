@@ -8,10 +8,10 @@ from typing import Any, Literal
 from feeds.core.errors import RecipeError, nearest_names, whole_number
 from feeds.core.schema import column_names
 from feeds.feed import Feed
+from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.pinned import milliseconds
+from feeds.formats.tiledb.source import Extent, TileDBSource
 from feeds.recipe import Recipe
-from feeds.sources.tiledb.address import Address
-from feeds.sources.tiledb.pinned import milliseconds
-from feeds.sources.tiledb.source import Extent, TileDBSource
 
 Uri = str | PathLike[str]
 Shape = Sequence[int | None] | Literal["cells"]

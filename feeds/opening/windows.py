@@ -7,10 +7,10 @@ from typing import Any
 
 from feeds.core.schema import column_names
 from feeds.feed import Feed
+from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.pinned import milliseconds
+from feeds.formats.tiledb.raster import CALL, RasterSource
 from feeds.recipe import Recipe
-from feeds.sources.tiledb.address import Address
-from feeds.sources.tiledb.pinned import milliseconds
-from feeds.sources.tiledb.raster import CALL, RasterSource
 from feeds.windows.sliding import SlidingWindow, require_window
 
 

@@ -10,10 +10,10 @@ from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, RecipeError, one_of
 from feeds.core.schema import Field, Schema
-from feeds.fitting.encoders import encoder_of
-from feeds.fitting.splitting import require_text, text_slices
 from feeds.order.arrays import Array, offsets_of
 from feeds.stages.base import RowStage
+from feeds.stages.fitted.encoders import encoder_of
+from feeds.stages.fitted.splitting import require_text, text_slices
 
 
 class Tokenize(RowStage):

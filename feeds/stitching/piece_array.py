@@ -20,11 +20,11 @@ import tiledb
 import tiledb.libtiledb as lt
 
 from feeds.core.errors import DataError, StateError
+from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.cells import Stored, read_sparse
+from feeds.formats.tiledb.pinned import digest
+from feeds.formats.tiledb.stitched import DESCRIPTION_KEY
 from feeds.order.arrays import Array, offsets_of
-from feeds.sources.tiledb.address import Address
-from feeds.sources.tiledb.cells import Stored, read_sparse
-from feeds.sources.tiledb.pinned import digest
-from feeds.sources.tiledb.stitched import DESCRIPTION_KEY
 
 FORMAT = 1
 LAST = 2**62  # the largest number; as a timestamp, it shows writers whose clocks are ahead

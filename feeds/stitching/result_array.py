@@ -13,10 +13,10 @@ from typing import Any
 import tiledb
 
 from feeds.core.errors import DataError
+from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.stitched import BEGUN_KEY, is_half_stitched
 from feeds.order.arrays import Array
 from feeds.order.windows import Box, Grid
-from feeds.sources.tiledb.address import Address
-from feeds.sources.tiledb.stitched import BEGUN_KEY, is_half_stitched
 from feeds.stitching.piece_array import FORMAT, LAST, Description, describe
 
 TILE_CELLS = 1 << 16

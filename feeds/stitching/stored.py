@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from feeds.core.errors import DataError, RecipeError, StateError
+from feeds.formats.tiledb.address import Address
 from feeds.order.arrays import Array
 from feeds.order.windows import Box, Grid, piece_ends
-from feeds.sources.tiledb.address import Address
 from feeds.stitching import piece_array
 from feeds.stitching.piece_array import Description, PieceArray
 from feeds.stitching.result_array import ResultArray

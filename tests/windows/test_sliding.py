@@ -221,7 +221,7 @@ def test_a_window_is_a_value():
 
 def test_cutting_and_stitching_arrays_loads_no_torch():
     script = (
-        "import sys, feeds.windows.sliding, feeds.sources.tiledb.raster, feeds.stages.slide;"
+        "import sys, feeds.windows.sliding, feeds.formats.tiledb.raster, feeds.stages.slide;"
         "window = feeds.SlidingWindow(2, 1);"
         "feeds.Stitcher(window, [3]).add(window.slice([1, 2, 3]), [[0], [1]]);"
         "sys.exit('torch' in sys.modules or 'ray' in sys.modules)"

@@ -1,0 +1,1 @@
+"""Where rows are stored: each format with its source and its writer."""

@@ -1,0 +1,258 @@
+"""Opening: from a listing to the row groups that a feed will read."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from feeds.core.errors import DataError, FeedError
+from feeds.formats.parquet import pruning
+from feeds.formats.parquet.columns import Column, is_chosen, unite
+from feeds.formats.parquet.filters import RowFilter, bind, mentioned
+from feeds.formats.parquet.footer import FORMAT_ERRORS, BadFile, Footer, one_line, read_footers
+from feeds.formats.parquet.layout import Layout
+from feeds.formats.parquet.listing import Listing
+from feeds.formats.parquet.partitions import Partitions, Values, find_partitions
+from feeds.formats.parquet.probe import check_records
+from feeds.order.arrays import Array
+from feeds.storage.base import File, Range
+from feeds.storage.places import Stores
+
+FILTERED_ROWS = "filter="
+FILTERED_FILES = "files that filter= ruled out"
+BAD_FILES = "unreadable files"
+MAX_SPREAD = 1.1
+
+
+class Pinned(NamedTuple):
+    """What a task needs to know of a file."""
+
+    file: File
+    footer_length: int
+    digest: str
+    partition: Values
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choices:
+    columns: tuple[str, ...] | None
+    filter: pc.Expression | None
+    skips_bad_files: bool
+
+
+@dataclass
+class Catalog:
+    files: list[Pinned] = field(default_factory=list)
+    chunks: Array = field(default_factory=lambda: np.zeros((0, 6), np.int64))  # see _chunks_of
+    columns: dict[str, Column] = field(default_factory=dict)
+    row_filter: RowFilter | None = None
+    dropped: Counter[str] = field(default_factory=Counter)
+    bad: list[BadFile] = field(default_factory=list)
+    foreign: list[str] = field(default_factory=list)  # the paths of files that are not Parquet
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def build_catalog(listing: Listing, stores: Stores, choices: Choices, skipped: set[str]) -> Catalog:
+    """`skipped` are the paths that an earlier opening found bad; they may be whole by now."""
+    partitions = find_partitions(listing, [file.path for file in listing.files])
+    files = [file for file in listing.files if file.path not in skipped]
+    keys = list(partitions.types)
+    while True:
+        kept = files
+        if choices.filter is not None and keys:
+            kept = _in_matching_folders(files, stores, choices.filter, partitions, keys)
+        # With no folder left, a file still has to tell the columns.
+        sample = [] if kept else [footer.file for footer in _first_footer(files, stores)]
+        builder = _Builder(listing, choices, partitions)
+        builder.read(kept or sample, stores)
+        # A file's own column wins over its folder's, so those keys can rule nothing out.
+        stored = [key for key in keys if key in builder.stored_names()]
+        if not stored or len(kept) == len(files):
+            break
+        keys = [key for key in keys if key not in stored]
+    catalog = builder.finish()
+    if not kept:
+        catalog.chunks, catalog.files = catalog.chunks[:0], []
+        catalog.dropped.clear()
+    catalog.bad += [BadFile(path, "it was bad when the snapshot was made") for path in skipped]
+    catalog.dropped += Counter(
+        {FILTERED_FILES: len(files) - len(kept), BAD_FILES: len(catalog.bad)}
+    )
+    return catalog
+
+
+class _Builder:
+    """Keeps a few numbers of each footer, and not the footer."""
+
+    def __init__(self, listing: Listing, choices: Choices, partitions: Partitions) -> None:
+        self._listing, self._choices, self._partitions = listing, choices, partitions
+        self._catalog = Catalog()
+        self._chunks: list[Array] = []
+        self._kinds: dict[tuple[Layout, tuple[str, ...]], _Kind] = {}
+
+    def read(self, files: Sequence[File], stores: Stores) -> None:
+        catalog = self._catalog
+        with closing(read_footers(files, stores)) as footers:
+            for footer in footers:
+                bad = footer if isinstance(footer, BadFile) else self._add(footer)
+                if bad and not bad.is_parquet and bad.path in self._listing.unsure:
+                    catalog.foreign.append(bad.path)
+                elif bad and self._choices.skips_bad_files:
+                    catalog.bad.append(bad)
+                elif bad:
+                    raise DataError(f'{bad} Replace it, or leave it out with on_bad_file="skip".')
+
+    def stored_names(self) -> set[str]:
+        return {name for layout, _ in self._kinds for name in layout.leaves}
+
+    def finish(self) -> Catalog:
+        catalog = self._catalog
+        if not catalog.files:
+            others = [*map(str, catalog.bad), *(f"{path} is not one." for path in catalog.foreign)]
+            where = self._listing.root or "the paths given"
+            raise DataError(f"There is no readable Parquet file in {where}. {' '.join(others[:3])}")
+        catalog.columns = unite(kind.example for kind in self._kinds.values())
+        catalog.chunks = np.concatenate(self._chunks)
+        if self._choices.filter is not None:
+            catalog.row_filter = bind(self._choices.filter, catalog.columns)
+            # Folders alone decide a filter that reads no stored column.
+            paths = catalog.row_filter.paths.keys()
+            if paths and not paths & self.stored_names() and self._folders_decide(catalog):
+                catalog.row_filter = None
+        return catalog
+
+    def _folders_decide(self, catalog: Catalog) -> bool:
+        assert catalog.row_filter
+        try:
+            arrays = {
+                key: pa.array(
+                    [f.partition.get(key) for f in catalog.files], catalog.columns[key].kind
+                )
+                for key in catalog.row_filter.paths
+            }
+            return len(catalog.row_filter.kept(arrays, len(catalog.files))) == len(catalog.files)
+        except pa.ArrowException:
+            return False
+
+    def _add(self, footer: Footer) -> BadFile | None:
+        catalog, partition = self._catalog, self._partitions.values[footer.file.path]
+        key = (footer.layout, tuple(partition))
+        kind = self._kinds.get(key) or _Kind(footer, partition, self._partitions, self._choices)
+        try:
+            check_records(footer.metadata, footer.file.size, kind.read_columns)
+            chunks = _chunks_of(footer, len(catalog.files), kind.read_columns)
+        except BadFile as bad:
+            return bad
+        except FORMAT_ERRORS as error:
+            return BadFile(footer.file.path, f"its footer is unreadable ({one_line(error)})")
+        possible = kind.may_match(footer, partition, chunks[:, 1].tolist())
+        catalog.dropped[FILTERED_ROWS] += int(chunks[~possible, 2].sum())
+        if not catalog.files:
+            catalog.metadata = _metadata(footer)
+        self._kinds[key] = kind
+        self._chunks.append(chunks[possible])
+        catalog.files.append(Pinned(footer.file, footer.length, footer.digest, partition))
+        return None
+
+
+class _Kind:
+    """What files with one schema and the same folder keys have in common."""
+
+    def __init__(
+        self, footer: Footer, partition: Values, partitions: Partitions, choices: Choices
+    ) -> None:
+        leaves = footer.layout.leaves
+        self._keys = [key for key in partitions.types if key not in leaves]
+        keys = {key: partitions.types[key] for key in partition}
+        self.example = (footer.layout, keys, footer.file.path)
+        self._columns = unite([(footer.layout, partitions.types, "")])
+        self._filter = None
+        if choices.filter is not None:
+            with suppress(FeedError):  # it may name a column that only other files have
+                self._filter = bind(choices.filter, self._columns)
+        filtered = self._filter.paths if self._filter else mentioned(choices.filter, self._columns)
+        self.read_columns = [
+            index
+            for name, leaf in leaves.items()
+            if leaf.plain is not None
+            and (is_chosen(name, leaf.path, choices.columns) or name in filtered)
+            for index in leaf.columns
+        ]
+
+    def may_match(self, footer: Footer, partition: Values, groups: list[int]) -> Array:
+        if self._filter is None:
+            return np.ones(len(groups), bool)
+        known = pruning.folder_cases(self._filter, self._columns, partition, self._keys)
+        places = [
+            known + pruning.group_cases(self._filter, self._columns, footer, n) for n in groups
+        ]
+        return np.array(pruning.may_match(self._filter, self._columns, places), bool)
+
+
+def _chunks_of(footer: Footer, file: int, columns: list[int]) -> Array:
+    """(file, row group, rows, decoded bytes, start, stop) for each row group that has rows."""
+    groups = (footer.group(number, columns) for number in range(footer.metadata.num_row_groups))
+    chunks = [
+        (file, number, group.rows, max(group.nbytes, group.rows), *_one_range(group.ranges))
+        for number, group in enumerate(groups)
+        if group.rows
+    ]
+    return np.array(chunks, np.int64).reshape(-1, 6)
+
+
+def _one_range(ranges: list[Range]) -> Range:
+    """A range that holds these and little else, or (0, 0)."""
+    if not ranges:
+        return 0, 0
+    starts, stops = zip(*ranges, strict=True)
+    is_tight = max(stops) - min(starts) <= MAX_SPREAD * (sum(stops) - sum(starts))
+    return (min(starts), max(stops)) if is_tight else (0, 0)
+
+
+def _in_matching_folders(
+    files: list[File],
+    stores: Stores,
+    expression: pc.Expression,
+    partitions: Partitions,
+    keys: list[str],
+) -> list[File]:
+    for columns in _guessed_columns(files, stores, {key: partitions.types[key] for key in keys}):
+        with suppress(FeedError):
+            row_filter = bind(expression, columns)
+            folders = {id(values): values for values in partitions.values.values()}
+            known = [pruning.folder_cases(row_filter, columns, v, keys) for v in folders.values()]
+            possible = dict(
+                zip(folders, pruning.may_match(row_filter, columns, known), strict=True)
+            )
+            return [file for file in files if possible[id(partitions.values[file.path])]]
+    return files
+
+
+def _guessed_columns(
+    files: list[File], stores: Stores, keys: Mapping[str, pa.DataType]
+) -> Iterator[dict[str, Column]]:
+    """The folders' columns; for a filter that needs more, with those of the last or first file."""
+    own = {key: Column((key,), kind) for key, kind in keys.items()}
+    yield own
+    for order in (files[::-1], files):
+        for footer in _first_footer(order, stores):
+            yield unite([(footer.layout, {}, "")]) | own
+
+
+def _first_footer(files: Sequence[File], stores: Stores) -> list[Footer]:
+    with closing(read_footers(files, stores)) as footers:
+        return next(([footer] for footer in footers if isinstance(footer, Footer)), [])
+
+
+def _metadata(footer: Footer) -> dict[str, str]:
+    pairs = (footer.metadata.metadata or {}).items()
+    return {
+        key.decode(errors="replace"): value.decode(errors="replace")
+        for key, value in pairs
+        if key != b"ARROW:schema"
+    }

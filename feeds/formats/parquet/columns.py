@@ -1,0 +1,104 @@
+"""One set of columns for files that differ."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from feeds.columns.arrow import field_of, twice_problem, type_problem
+from feeds.core.errors import DataError
+from feeds.core.schema import Field, Schema, require_columns
+from feeds.formats.parquet.layout import Layout
+from feeds.formats.parquet.widening import wider
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+@dataclass
+class Column:
+    """A column over all files."""
+
+    path: tuple[str, ...]
+    kind: pa.DataType = field(default_factory=pa.null)  # plain, and wide enough for every file
+    problem: str | None = None
+    stored_as: dict[pa.DataType, str] = field(default_factory=dict)  # with a file for each type
+    absent_from: str | None = None
+
+    def add(self, kind: pa.DataType, file: str) -> None:
+        if kind in self.stored_as:
+            return
+        if (widest := wider(self.kind, kind)) is not None:
+            self.kind = widest
+        elif not self.problem:
+            others = self.stored_as
+            other = next((k for k in others if wider(k, kind) is None), next(iter(others)))
+            self.problem = (
+                f"column {'.'.join(self.path)!r} is {type_name(other)} in {others[other]} and "
+                f"{type_name(kind)} in {file}. Rewrite one of them, or leave the column out with "
+                "select."
+            )
+        self.stored_as[kind] = file
+
+
+def unite(kinds: Iterable[tuple[Layout, Mapping[str, pa.DataType], str]]) -> dict[str, Column]:
+    """The columns of some kinds of file: each a layout, its folders' keys, and an example."""
+    examples = list(kinds)
+    columns: dict[str, Column] = {}
+    for layout, _, file in examples:
+        for name, leaf in layout.leaves.items():
+            column = columns.setdefault(name, Column(leaf.path))
+            if name in layout.repeated_names:
+                column.problem = column.problem or twice_problem(name, file)
+            elif leaf.plain is None:
+                column.problem = column.problem or type_problem(name, leaf.kind, file)
+            else:
+                column.add(leaf.plain, file)
+    for layout, keys, file in examples:
+        for name in (name for name in keys if name not in layout.leaves):
+            columns.setdefault(name, Column((name,))).add(keys[name], file)
+    for layout, keys, file in examples:
+        for name in columns.keys() - layout.leaves.keys() - keys.keys():
+            columns[name].absent_from = columns[name].absent_from or file
+    # A struct that is all null in one file has no fields there.
+    structs = {".".join(c.path[:end]) for c in columns.values() for end in range(1, len(c.path))}
+    return {n: c for n, c in columns.items() if n not in structs or not _is_null(c)}
+
+
+def is_chosen(name: str, path: Sequence[str], chosen: Sequence[str] | None) -> bool:
+    if chosen is None:
+        return not _PANDAS_INDEX.fullmatch(name)
+    return any(".".join(path[:end]) in chosen for end in range(1, len(path) + 1))
+
+
+def chosen_schema(columns: dict[str, Column], chosen: Sequence[str] | None) -> Schema:
+    """In the order of `chosen`, where a struct's name stands for its fields."""
+    fields = {
+        name: Field("", problem=column.problem) if column.problem else field_of(column.kind)
+        for name, column in columns.items()
+    }
+    if chosen is None:
+        return {n: f for n, f in fields.items() if is_chosen(n, columns[n].path, None)}
+    schema: Schema = {}
+    for wanted in chosen:
+        if wanted in fields:
+            names = [wanted]
+        else:
+            names = [n for n, column in columns.items() if is_chosen(n, column.path, [wanted])]
+        require_columns(fields, names or [wanted], "read_parquet")
+        schema |= {name: fields[name] for name in names}
+    for found in schema.values():
+        if found.problem:
+            raise DataError(found.problem)
+    return schema
+
+
+def type_name(plain: pa.DataType) -> str:
+    return str(plain).replace("large_", "").replace("item: ", "")
+
+
+def _is_null(column: Column) -> bool:
+    kind = column.kind
+    while pa.types.is_large_list(kind):
+        kind = kind.value_type
+    return not column.problem and bool(pa.types.is_null(kind))

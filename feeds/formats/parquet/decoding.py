@@ -1,0 +1,97 @@
+"""From the Arrow table that one file gave to a feed's rows."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from feeds.columns.arrow import column_from_arrow, one_array
+from feeds.columns.leaves import leaf_arrays, leaf_types
+from feeds.columns.rows import Rows
+from feeds.core.errors import DataError
+from feeds.formats.parquet.catalog import Pinned
+from feeds.formats.parquet.columns import type_name
+from feeds.formats.parquet.filters import RowFilter, describe
+from feeds.formats.parquet.footer import one_line
+from feeds.formats.parquet.layout import Layout, cell_type
+from feeds.formats.parquet.widening import widened
+from feeds.order.arrays import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Wanted:
+    names: tuple[str, ...]
+    kinds: Mapping[str, pa.DataType]  # of those, and of the columns that only the filter reads
+    row_filter: RowFilter | None
+
+
+class Decoder:
+    """Decides once per layout what each column needs, so that most need nothing per file."""
+
+    def __init__(self, layout: Layout, wanted: Wanted) -> None:
+        self._wanted = wanted
+        leaves = {name: leaf for name, leaf in layout.leaves.items() if name in wanted.kinds}
+        filtered = wanted.row_filter.paths if wanted.row_filter else {}
+        self.filters = wanted.row_filter is not None
+        self.columns = [index for leaf in leaves.values() for index in leaf.columns]
+        self._is_flat = not any(
+            pa.types.is_nested(leaf.kind) or leaf.path[1:] for leaf in leaves.values()
+        )
+        self._is_flat &= not any(isinstance(f.kind, pa.BaseExtensionType) for f in leaves.values())
+        self._absent = [name for name in wanted.kinds if name not in leaves]
+        self._widened = [
+            n for n, f in leaves.items() if f.plain != wanted.kinds[n] or n in filtered
+        ]
+        cells = {name: cell_type(leaf.plain) for name, leaf in leaves.items()}
+        self._strings = [name for name, cell in cells.items() if cell == pa.large_string()]
+        # Arrow cannot put the dictionaries of several row groups inside one list or struct.
+        self.joins_groups = not any(
+            pa.types.is_dictionary(cell_type(leaf.kind))
+            and (leaf.path[1:] or not pa.types.is_dictionary(leaf.kind))
+            for leaf in leaves.values()
+        )
+
+    def rows(self, table: pa.Table | None, count: int, pinned: Pinned) -> tuple[Rows, Array | None]:
+        """The rows that the filter keeps, and their numbers if there is a filter."""
+        wanted, path = self._wanted, pinned.file.path
+        arrays = {} if table is None else dict(self._leaves(table))
+        try:
+            for name in self._strings:
+                arrays[name].validate(full=True)
+            for name in self._absent:
+                value = pinned.partition.get(name)
+                arrays[name] = widened(pa.repeat(pa.scalar(value), count), wanted.kinds[name])
+            for name in self._widened:
+                arrays[name] = widened(arrays[name], wanted.kinds[name])
+        except pa.ArrowException as error:
+            raise DataError(
+                f"column {name!r} in {path} holds a value that is not a valid "
+                f"{type_name(wanted.kinds[name])}, its type over all files ({one_line(error)}). "
+                "Rewrite the file, or leave the column out with select."
+            ) from None
+        kept = self._kept(arrays, count, path)
+        if kept is not None and len(kept) < count:
+            count = len(kept)
+            arrays = {name: arrays[name].take(kept) for name in wanted.names}
+        columns = {name: column_from_arrow(arrays[name], path) for name in wanted.names}
+        return Rows(columns, count, (path,)), kept
+
+    def _leaves(self, table: pa.Table) -> Iterator[tuple[str, pa.Array]]:
+        arrays = map(one_array, table.columns)
+        if self._is_flat:
+            yield from zip(table.schema.names, arrays, strict=True)
+            return
+        for top, values in zip(table.schema, arrays, strict=True):
+            names = (leaf.name for leaf in leaf_types(top))
+            yield from zip(names, leaf_arrays(top, values), strict=True)
+
+    def _kept(self, arrays: Mapping[str, pa.Array], count: int, path: str) -> Array | None:
+        if (row_filter := self._wanted.row_filter) is None:
+            return None
+        try:
+            return row_filter.kept(arrays, count)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"filter={describe(row_filter.expression)} fails on the rows of {path}: "
+                f"{one_line(error)}."
+            ) from None

@@ -1,0 +1,160 @@
+"""A file's footer: fetching it, and what it says about columns and row groups."""
+
+import hashlib
+from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from feeds.core.errors import DataError
+from feeds.formats.parquet.layout import Layout, layout_of
+from feeds.formats.parquet.probe import statistics_of
+from feeds.storage.ahead import read_ahead
+from feeds.storage.base import File, Range
+from feeds.storage.places import Stores
+
+MAGIC, ENCRYPTED_MAGIC = b"PAR1", b"PARE"
+TRAILER = 8  # the footer's length and the magic
+FIRST_GUESS, LARGEST_GUESS = 8 << 10, 2 << 20
+MAX_FOOTER_BYTES = 256 << 20
+MAX_DEPTH = 64
+MAX_GROUP_ROWS = 2**31 - 1
+MAX_GROUP_BYTES = 1 << 40
+# What pyarrow and the extension types that it calls raise for a file's contents.
+FORMAT_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError, IndexError)
+
+
+class BadFile(DataError):
+    """The file's contents are at fault."""
+
+    def __init__(self, path: str, reason: str, *, is_parquet: bool = True) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason, self.is_parquet = path, reason, is_parquet
+
+    def __str__(self) -> str:
+        return f"Cannot read {self.path}: {self.reason}."
+
+
+class Group(NamedTuple):
+    """Some columns of a row group."""
+
+    rows: int
+    nbytes: int  # about the decoded size
+    ranges: list[Range]
+
+
+@dataclass(frozen=True, eq=False)
+class Footer:
+    file: File
+    length: int  # with the trailer
+    digest: str
+    metadata: pq.FileMetaData
+    layout: Layout
+
+    def group(self, number: int, columns: Iterable[int]) -> Group:
+        """Raises BadFile where the sizes cannot be true. `check_records` must have passed."""
+        group = self.metadata.row_group(number)
+        rows, nbytes, ranges = group.num_rows, 0, []
+        if not 0 <= rows <= MAX_GROUP_ROWS or group.num_columns != len(self.layout.cell_bytes):
+            raise self._absurd(number, f"{rows:,} rows in {group.num_columns} columns")
+        for index in columns if rows else ():
+            column = group.column(index)
+            start, cells = column.data_page_offset, column.num_values
+            if 0 < (dictionary := column.dictionary_page_offset or 0) < start:
+                start = dictionary
+            stop = start + column.total_compressed_size
+            if not 0 <= start <= stop <= self.file.size:
+                raise self._absurd(number, f"bytes {start:,} to {stop:,} of {self.file.size:,}")
+            if cells < rows:
+                raise self._absurd(number, f"{rows:,} rows for {cells:,} values")
+            ranges.append((start, stop))
+            nbytes += cells * self.layout.cell_bytes[index] or self._text_bytes(index, column)
+        if nbytes > MAX_GROUP_BYTES:
+            raise self._absurd(number, f"{nbytes:,} bytes")
+        return Group(rows, nbytes, ranges)
+
+    def _text_bytes(self, index: int, column: pq.ColumnChunkMetaData) -> int:
+        # A dictionary hides how long the values are; the least and the greatest give a hint.
+        stats = statistics_of(self.metadata, index, column) if column.has_dictionary_page else None
+        typical = min(len(stats.min_raw), len(stats.max_raw)) if stats and stats.has_min_max else 0
+        cells: int = column.num_values
+        return max(int(column.total_uncompressed_size), cells * typical) + 8 * cells
+
+    def _absurd(self, number: int, claim: str) -> BadFile:
+        return BadFile(self.file.path, f"its footer is damaged: row group {number} claims {claim}")
+
+
+def open_reader(source: Any, **options: Any) -> pq.ParquetReader:
+    reader = pq.ParquetReader()
+    reader.open(
+        source,
+        pre_buffer=False,
+        coerce_int96_timestamp_unit="us",  # nanoseconds wrap around outside 1677 to 2262
+        page_checksum_verification=True,
+        schema_depth_limit=MAX_DEPTH,
+        **options,
+    )
+    return reader
+
+
+def digest_of(footer: Any) -> str:
+    return hashlib.sha256(footer).hexdigest()[:24]
+
+
+def parse_footer(file: File, data: Any) -> Footer:
+    """`data` is the footer and the trailer."""
+    try:
+        reader = open_reader(pa.BufferReader(data))
+        layout = layout_of(reader.schema_arrow)
+        if len(layout.cell_bytes) != reader.metadata.num_columns:
+            raise ValueError("its two schemas differ")
+    except FORMAT_ERRORS as error:
+        raise BadFile(file.path, f"its footer is unreadable ({one_line(error)})") from None
+    return Footer(file, len(data), digest_of(data), reader.metadata, layout)
+
+
+def read_footers(files: Sequence[File], stores: Stores) -> Generator[Footer | BadFile, None, None]:
+    """In order. Each takes one request once the first has shown how long footers are."""
+    guess = FIRST_GUESS
+
+    def tail(file: File) -> Future[Any]:
+        return stores[file.path].fetch(file, max(file.size - guess, 0), file.size)
+
+    for some in (files[:1], files[1:]):
+        for file, data in read_ahead(some, tail):
+            try:
+                length = _footer_length(file, data, stores)
+                if length > len(data):
+                    rest = stores[file.path].fetch(file, file.size - length, file.size - len(data))
+                    data = b"".join([rest.result(), data])
+                guess = max(guess, min(length + length // 4, LARGEST_GUESS))
+                yield parse_footer(file, memoryview(data)[-length:])
+            except BadFile as bad:
+                yield bad
+
+
+def one_line(error: BaseException) -> str:
+    text = " ".join(str(error).split())[:300].rstrip(".")
+    return "".join(letter if letter.isprintable() else "?" for letter in text)
+
+
+def _footer_length(file: File, tail: Any, stores: Stores) -> int:
+    trailer = bytes(tail[-TRAILER:])
+    if trailer.endswith(ENCRYPTED_MAGIC):
+        raise BadFile(file.path, "it is encrypted")
+    if not trailer.endswith(MAGIC) or file.size < TRAILER + len(MAGIC):
+        if bytes(stores[file.path].fetch(file, 0, min(file.size, 4)).result()) == MAGIC:
+            raise BadFile(file.path, "it is cut short, or still being written")
+        reason = "it is not a Parquet file" if file.size else "it is empty"
+        raise BadFile(file.path, reason, is_parquet=False)
+    length = int.from_bytes(trailer[:4], "little") + TRAILER
+    if length > min(file.size, MAX_FOOTER_BYTES):
+        raise BadFile(
+            file.path,
+            f"it has {file.size:,} bytes and claims a footer of {length:,}, where the limit is "
+            f"{MAX_FOOTER_BYTES >> 20} MB",
+        )
+    return length

@@ -1,0 +1,161 @@
+"""The source itself. A chunk is a row group that has rows."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from feeds.core.errors import DataError
+from feeds.formats.parquet import remarks
+from feeds.formats.parquet.catalog import Catalog, Choices, build_catalog
+from feeds.formats.parquet.columns import chosen_schema
+from feeds.formats.parquet.decoding import Wanted
+from feeds.formats.parquet.filters import describe
+from feeds.formats.parquet.footer import BadFile, Footer, Group, read_footers
+from feeds.formats.parquet.listing import Listing, list_files
+from feeds.formats.parquet.probe import statistics_of
+from feeds.formats.parquet.reader import Part, PoolReader
+from feeds.formats.parquet.snapshot import BAD, Snapshot, load_snapshot
+from feeds.formats.source import Manifest, Reader, Source, Span
+from feeds.storage.places import Stores
+
+
+class ParquetSource(Source):
+    def __init__(
+        self, paths: Sequence[str], stores: Stores, choices: Choices, snapshot: str | None
+    ) -> None:
+        self._stores = stores
+        self._catalog, self._newer_files = _open(paths, stores, choices, snapshot)
+        self.schema = chosen_schema(self._catalog.columns, choices.columns)
+        self.manifest = _manifest(self._catalog)
+        shown = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
+        if choices.filter is not None:
+            self.selection = f"filter={describe(choices.filter)}"
+        self.label = f"read_parquet({', '.join(filter(None, [shown, self.selection]))})"
+        self.changed_remedy = (
+            f"Check that the snapshot {snapshot} is the one that the first run made."
+            if snapshot
+            else f"If files were added to {shown}, pass snapshot= to read_parquet from the first "
+            "run on, so that every run sees the same files."
+        )
+
+    def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
+        catalog = self._catalog
+        needed = [*columns, *(catalog.row_filter.paths if catalog.row_filter else ())]
+        for name in needed:
+            if problem := catalog.columns[name].problem:
+                raise DataError(problem)
+        places: dict[int, int] = {}
+        reads_all = self.schema.keys() <= set(needed)
+        chunks, parts = catalog.chunks[[span.chunk for span in spans]].tolist(), []
+        for span, (file, number, rows, nbytes, start, stop) in zip(spans, chunks, strict=True):
+            known = Group(rows, nbytes, [(start, stop)]) if reads_all and stop else None
+            parts.append(Part(places.setdefault(file, len(places)), number, span.limit, known))
+        kinds = {name: catalog.columns[name].kind for name in needed}
+        wanted = Wanted(tuple(columns), kinds, catalog.row_filter)
+        return PoolReader([catalog.files[file] for file in places], parts, wanted, self._stores)
+
+    @property
+    def metadata(self) -> Mapping[str, object]:
+        """That of the first file."""
+        return self._catalog.metadata
+
+    def warnings(self) -> list[str]:
+        return list(remarks.urgent_remarks(self._catalog))
+
+    def remarks(self) -> list[str]:
+        found = [*self.warnings(), *remarks.other_remarks(self._catalog, self.schema)]
+        if self._newer_files:
+            found.append(
+                f"The snapshot leaves out {self._newer_files:,} file(s). A new one would hold them."
+            )
+        return found
+
+    def null_counts(self) -> Mapping[str, int]:
+        """From the footers' statistics, which are read again: few feeds ever ask."""
+        catalog = self._catalog
+        if catalog.row_filter:
+            return {}
+        counts = Counter({n: 0 for n, f in self.schema.items() if not f.shape and not f.problem})
+        footers = read_footers([pinned.file for pinned in catalog.files], self._stores)
+        for pinned, footer in zip(catalog.files, footers, strict=True):
+            if isinstance(footer, BadFile):
+                raise DataError(str(footer))
+            for name in list(counts):
+                nulls = _nulls(footer, name, pinned.partition.get(name) is None)
+                if nulls is None:
+                    del counts[name]
+                else:
+                    counts[name] += nulls
+        return dict(counts)
+
+
+def _open(
+    paths: Sequence[str], stores: Stores, choices: Choices, snapshot: str | None
+) -> tuple[Catalog, int]:
+    """The catalog, and how many files the snapshot leaves out."""
+    saved = load_snapshot(stores[snapshot], snapshot) if snapshot else None
+    if saved is None:
+        listing = list_files(paths, stores)
+        catalog = build_catalog(listing, stores, choices, set())
+        chosen_schema(catalog.columns, choices.columns)  # a call that fails leaves no snapshot
+        if not snapshot or _snapshot(snapshot, listing, catalog).save(stores[snapshot]):
+            return catalog, 0
+        if (saved := load_snapshot(stores[snapshot], snapshot)) is None:
+            raise DataError(f"Cannot write the snapshot {snapshot}: something else has its name.")
+    listing = list_files(paths, stores, skip_unfinished=True)  # later than the snapshot's own
+    pinned, digests = saved.restrict(listing)
+    skipped = {path for path, digest in digests.items() if digest == BAD}
+    catalog = build_catalog(pinned, stores, choices, skipped)
+    now = {bad.path: BAD for bad in catalog.bad} | {f.file.path: f.digest for f in catalog.files}
+    for path, digest in now.items():
+        if digests[path] not in (None, digest):
+            raise saved.mismatch(path, "has changed")
+    return catalog, sum(
+        f.path not in digests and f.path not in listing.unsure for f in listing.files
+    )
+
+
+def _snapshot(path: str, listing: Listing, catalog: Catalog) -> Snapshot:
+    digests = {bad.path: BAD for bad in catalog.bad} | {
+        f.file.path: f.digest for f in catalog.files
+    }
+    foreign = set(catalog.foreign)
+    files = (file for file in listing.files if file.path not in foreign)
+    entries = {listing.name(file.path): (file.size, digests.get(file.path)) for file in files}
+    return Snapshot(path, listing.root, entries)
+
+
+def _manifest(catalog: Catalog) -> Manifest:
+    used, numbers = np.unique(catalog.chunks[:, 0], return_inverse=True)
+    digest = hashlib.sha256(np.c_[numbers, catalog.chunks[:, 1:3]].astype("<i8").tobytes())
+    for pinned in (catalog.files[number] for number in used):
+        digest.update(json.dumps([pinned.file.size, pinned.digest, pinned.partition]).encode())
+    rows = catalog.chunks[:, 2].copy()
+    return Manifest(
+        rows=rows,
+        nbytes=catalog.chunks[:, 3].copy(),
+        identity=digest.hexdigest()[:24],
+        summary=f"{len(used):,} file{'s' * (len(used) != 1)}, {rows.sum():,} rows",
+        exact=catalog.row_filter is None,
+        dropped=dict(+catalog.dropped),
+    )
+
+
+def _nulls(footer: Footer, name: str, folder_is_null: bool) -> int | None:
+    leaf, total = footer.layout.leaves.get(name), 0
+    for group in map(footer.metadata.row_group, range(footer.metadata.num_row_groups)):
+        if leaf is None:
+            total += group.num_rows * folder_is_null
+        elif pa.types.is_null(leaf.kind):
+            total += group.num_rows
+        elif group.num_rows:
+            index = leaf.columns[0]
+            statistics = statistics_of(footer.metadata, index, group.column(index))
+            if statistics is None or not statistics.has_null_count:
+                return None
+            total += statistics.null_count
+    return total

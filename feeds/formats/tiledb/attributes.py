@@ -1,0 +1,197 @@
+"""TileDB's attributes as columns."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import tiledb.libtiledb as lt
+
+from feeds.columns.base import Column, Dense
+from feeds.columns.nullable import Nullable, with_nulls
+from feeds.columns.ragged import Ragged
+from feeds.columns.text import Text
+from feeds.core.errors import DataError
+from feeds.core.schema import Field, fixed_bytes
+from feeds.core.tally import Tally
+from feeds.formats.tiledb.cells import Cells, Stored, box_shape, dtype_name, read_dense
+from feeds.formats.tiledb.cutting import rounded
+from feeds.formats.tiledb.pinned import Box
+from feeds.order.arrays import Array, offsets_of
+
+UNNAMED = "data"
+
+
+class Feature(Protocol):
+    """What one column is made of. It is small and picklable."""
+
+    @property
+    def stored(self) -> tuple[Stored, ...]: ...
+
+    @property
+    def cell(self) -> Field: ...
+
+    def decode(self, array: Any, cells: Mapping[str, Cells]) -> Column:
+        """A row for each cell that was read."""
+
+
+@dataclass(frozen=True)
+class Attribute:
+    """An attribute or a dimension, read as it is stored."""
+
+    own: Stored
+    cell: Field
+    enumeration: str | None = None
+
+    @classmethod
+    def of(cls, array: Any, item: Any) -> "Attribute":
+        own = kind = Stored.of(item)
+        if label := getattr(item, "enum_label", None):
+            entries = array.enum(label)
+            values = None if entries.cell_val_num == lt.TILEDB_VAR_NUM() else entries.cell_val_num
+            kind = Stored(label, dtype_name(entries.type), values)
+        if not kind.dtype or (label and not kind.is_text and kind.values != 1):
+            problem = (
+                f"attribute {own.name!r} in {array.uri} has a type that a batch cannot hold. Leave "
+                "it out with select."
+            )
+            return cls(own, Field("", problem=problem))
+        is_single = kind.is_text or kind.values == 1
+        return cls(own, Field(kind.dtype, () if is_single else (kind.values,)), label)
+
+    @property
+    def stored(self) -> tuple[Stored, ...]:
+        return (self.own,)
+
+    def decode(self, array: Any, cells: Mapping[str, Cells]) -> Column:
+        values, offsets, valid = cells[self.own.name]
+        nulls = None if valid is None or valid.all() else valid == 0
+        subject = f"attribute {self.own.name!r} in {array.uri}"
+        if self.enumeration:
+            return _looked_up(array, self, values, nulls, subject)
+        if self.own.is_text:
+            if offsets is None:
+                values, offsets = _without_padding(values.reshape(-1, self.own.values or 1))
+            return text_column(values, offsets, nulls, self.own.dtype, subject)
+        if offsets is not None:
+            if nulls is not None:  # a null list is empty
+                lengths = np.diff(offsets)
+                values, offsets = values[np.repeat(~nulls, lengths)], offsets_of(lengths * ~nulls)
+            return Ragged(Dense(values), offsets)
+        return numbers_column(values.reshape(-1, *self.cell.shape), nulls, array.uri)
+
+
+def attributes_of(array: Any) -> dict[str, Feature]:
+    """An open array's attributes, by their names as columns."""
+    schema = array.schema
+    items = [schema.attr(index) for index in range(schema.nattr)]
+    taken = {item.name for item in items} | {dimension.name for dimension in schema.domain}
+    unnamed = free_name(UNNAMED, taken)
+    return {item.name or unnamed: Attribute.of(array, item) for item in items}
+
+
+def free_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def row_field(cell: Field, shape: tuple[int, ...]) -> Field:
+    """The field of rows that hold `shape` cells. Several texts or lists are nested lists."""
+    if cell.problem or not shape:
+        return cell
+    is_nested = cell.is_text or cell.is_ragged
+    return Field(cell.dtype, (*((None,) * len(shape) if is_nested else shape), *cell.shape))
+
+
+def read_rows(
+    array: Any, box: Box, features: Mapping[str, Feature], tally: Tally
+) -> dict[str, Column]:
+    """A box of a dense array, with a row for each coordinate of the first dimension."""
+    cells = read_dense(array, box, [s for feature in features.values() for s in feature.stored])
+    tally.bytes_read += sum(one.nbytes for one in cells.values())
+    shape = box_shape(box)
+    return {name: _grouped(one.decode(array, cells), shape) for name, one in features.items()}
+
+
+def cell_widths(
+    features: Mapping[str, Feature], sample: Callable[[list[Stored]], list[dict[str, Cells]]]
+) -> dict[str, int]:
+    """About the bytes of a cell. `sample` reads a few cells of the attributes where that varies."""
+    stored = [one for f in features.values() if not f.cell.problem for one in f.stored]
+    widths = {one.name: one.item.itemsize * one.values for one in stored if one.values}
+    varying = [one for one in stored if not one.values]
+    samples = sample(varying) if varying else []
+    for one in varying:
+        cells = [found[one.name] for found in samples]
+        count = sum(len(c.offsets) - 1 for c in cells if c.offsets is not None)
+        widths[one.name] = rounded(sum(c.nbytes for c in cells) / max(count, 1))
+    known = {name: fixed_bytes(f.cell) for name, f in features.items() if not f.cell.sparse}
+    return {
+        name: known.get(name) or sum(widths.get(one.name, 0) for one in feature.stored)
+        for name, feature in features.items()
+    }
+
+
+def numbers_column(values: Array, nulls: Array | None, origin: str) -> Column:
+    """Numbers with a null mark for each row."""
+    if nulls is None:
+        return Dense(values)
+    spread = np.broadcast_to(nulls.reshape(-1, *(1,) * (values.ndim - 1)), values.shape)
+    return with_nulls(values, np.ascontiguousarray(spread), origin)
+
+
+def text_column(data: Array, offsets: Array, nulls: Array | None, dtype: str, subject: str) -> Text:
+    bits = None if nulls is None else pa.py_buffer(np.packbits(~nulls, bitorder="little"))
+    buffers = [bits, pa.py_buffer(offsets), pa.py_buffer(data)]
+    values = pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)
+    try:
+        return Text(values.cast(pa.large_string()) if dtype == "string" else values)
+    except pa.ArrowInvalid:
+        raise DataError(
+            f"{subject} is declared as text, but holds bytes that are not UTF-8. Leave it out with "
+            "select, or store it as bytes."
+        ) from None
+
+
+def _grouped(cells: Column, shape: tuple[int, ...]) -> Column:
+    if len(shape) == 1:
+        return cells
+    if isinstance(cells, Dense):
+        return Dense(cells.values.reshape(*shape, *cells.values.shape[1:]))
+    if isinstance(cells, Nullable):
+        full = (*shape, *cells.values.shape[1:])
+        return Nullable(cells.values.reshape(full), cells.nulls.reshape(full), cells.origin)
+    for axis in range(len(shape) - 1, 0, -1):
+        cells = Ragged(cells, np.arange(math.prod(shape[:axis]) + 1) * shape[axis])
+    return cells
+
+
+def _without_padding(cells: Array) -> tuple[Array, Array]:
+    """Text of one width without its trailing zero bytes, as numpy reads it."""
+    kept = np.logical_or.accumulate(cells[:, ::-1] != 0, axis=1)[:, ::-1]
+    return cells[kept], offsets_of(kept.sum(axis=1))
+
+
+def _looked_up(
+    array: Any, attribute: Attribute, codes: Array, nulls: Array | None, subject: str
+) -> Column:
+    enumeration = array.enum(attribute.enumeration)
+    cell = attribute.cell
+    entries = enumeration.str_values() if cell.is_text else enumeration.values()
+    used = codes if nulls is None else codes[~nulls]
+    if len(wrong := used[(used < 0) | (used >= len(entries))]):
+        raise DataError(
+            f"{subject} holds the code {wrong[0]}, but its enumeration has {len(entries)} values. "
+            "Extend the enumeration, or leave the column out with select."
+        )
+    if cell.is_text:
+        texts = pa.array(
+            entries, pa.large_string() if cell.dtype == "string" else pa.large_binary()
+        )
+        return Text(texts.take(pa.array(codes, mask=nulls)))
+    table = np.append(entries.view(cell.dtype), np.zeros(1, cell.dtype))  # a last entry for nulls
+    codes = codes if nulls is None else np.where(nulls, -1, codes.astype(np.int64))
+    return numbers_column(table[codes], nulls, array.uri)

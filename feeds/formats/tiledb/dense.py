@@ -1,0 +1,95 @@
+"""A dense array: a row is all that was written at one coordinate of the first dimension."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from feeds.columns.base import Column
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
+from feeds.formats.tiledb.attributes import Feature, cell_widths, read_rows, row_field
+from feeds.formats.tiledb.cells import Cells, Stored, box_shape, read_dense
+from feeds.formats.tiledb.cutting import MAX_CHUNK_BYTES, Chunk
+from feeds.formats.tiledb.member import ChunkReader, Member, chosen, counted_keys, grid_of
+from feeds.formats.tiledb.pinned import Box, Snapshot
+from feeds.formats.tiledb.written import NEVER_WRITTEN, length, merged, whole_rows
+
+PARTLY_WRITTEN = "partly written"
+SAMPLE_CELLS = 16
+SMALL_TILE_BYTES = 4 << 10
+MAX_ROW_BYTES = 2 << 30
+
+
+class DenseArray(Member):
+    def __init__(self, snapshot: Snapshot, array: Any, features: Mapping[str, Feature]) -> None:
+        super().__init__(snapshot, array)
+        grids = [grid_of(dimension) for dimension in array.schema.domain]
+        box = snapshot.box or tuple((grid.origin, grid.origin - 1) for grid in grids)
+        self._features, self._row = features, box[1:]
+        self._whole = whole_rows([fragment.box for fragment in snapshot.fragments], self._row)
+        self.runs, self.grid = self._whole, grids[0]
+        touched = length(merged(fragment.box[0] for fragment in snapshot.fragments))
+        left_out = {
+            NEVER_WRITTEN: length(box[:1]) - touched,
+            PARTLY_WRITTEN: touched - length(self._whole),
+        }
+        self.dropped = {reason: rows for reason, rows in left_out.items() if rows}
+        shape = box_shape(self._row)
+        if touched and not self._whole:
+            raise DataError(
+                f"{self.uri} has no whole row: its writes span cells {list(self._row)} of the "
+                "other dimensions, and no row has all. Write whole rows, or use a sparse array."
+            )
+        self.schema = {name: row_field(one.cell, shape) for name, one in features.items()}
+        widths = cell_widths(features, partial(self._sample, array))
+        self.widths = {name: width * math.prod(shape) for name, width in widths.items()}
+        if self.row_bytes > MAX_ROW_BYTES:
+            raise DataError(
+                f"A row of {self.uri} has shape {shape} and takes {self.row_bytes:,} bytes; the "
+                "limit is 2 GiB. Read it in parts with read_tiledb_windows."
+            )
+        tile_cells = math.prod(map(min, (grid.tile for grid in grids), box_shape(box)))
+        self._remark(snapshot, tile_cells * max(widths.values(), default=0))
+
+    def reader(self, columns: Sequence[str]) -> ChunkReader:
+        return partial(_read, self.key.own, self._row, chosen(self._features, columns))
+
+    def _sample(self, array: Any, wanted: list[Stored]) -> list[dict[str, Cells]]:
+        if not self._whole:
+            return []
+        corner = tuple((first, min(last, first + 3)) for first, last in self._row)
+        (first, stop), (start, last) = self._whole[0], self._whole[-1]
+        ends = [(first, min(stop, first + SAMPLE_CELLS)), (max(start, last - SAMPLE_CELLS), last)]
+        return [read_dense(array, (rows, *corner), wanted) for rows in ends]
+
+    def _remark(self, snapshot: Snapshot, tile_bytes: int) -> None:
+        rows = length(self._whole)
+        band = min(self.grid.tile, rows)
+        retile = "Copy it with write_tiledb, or give it tiles of whole rows and about 1 MB."
+        if band * self.row_bytes > MAX_CHUNK_BYTES and band > 1:
+            times = -(-band * self.row_bytes // MAX_CHUNK_BYTES)
+            self.remarks.append(
+                f"The tiles of {self.uri} cut across {band:,} rows, so each is decoded {times} "
+                f"times an epoch and shuffling is coarse. {retile}"
+            )
+        elif tile_bytes < SMALL_TILE_BYTES and rows * self.row_bytes > MAX_CHUNK_BYTES:
+            self.remarks.append(
+                f"The tiles of {self.uri} hold only {tile_bytes:,} bytes, which is slow. {retile}"
+            )
+        self.remarks += [
+            f"{count:,} rows of {self.uri} were {reason}, and are left out. Write them to get them."
+            for reason, count in self.dropped.items()
+        ]
+        if any(fragment.start < fragment.end for fragment in snapshot.fragments):
+            self.remarks.append(
+                f"{self.uri} was consolidated, so cells that were never written cannot be told "
+                "from data. If it had any, filter out the rows that hold fill values."
+            )
+
+
+def _read(
+    key: Stored, row: Box, features: Mapping[str, Feature], array: Any, chunk: Chunk, tally: Tally
+) -> tuple[Column, dict[str, Column]]:
+    box = ((chunk.first, chunk.last), *row)
+    return counted_keys(chunk, key), read_rows(array, box, features, tally)

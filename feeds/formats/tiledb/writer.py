@@ -1,0 +1,185 @@
+"""A feed's rows as one TileDB array, with an attribute for each column."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tiledb
+
+from feeds.columns.rows import Rows, regrouped, require_same_schema
+from feeds.columns.scan import Scan
+from feeds.core.errors import DataError, FeedError, RecipeError
+from feeds.core.schema import Field, field_named, fixed_bytes
+from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.cells import Stored
+from feeds.formats.tiledb.cutting import MIN_CHUNKS
+from feeds.formats.tiledb.layout import LAYOUT_KEY, ROWS_KEY, Layout
+from feeds.formats.tiledb.pinned import now
+from feeds.formats.tiledb.writer_cells import encode, write_cells
+from feeds.order.arrays import Array, offsets_of
+
+TILE_BYTES = 1 << 20
+MAX_TILE_ROWS = 1 << 16
+FRAGMENT_BYTES = 64 << 20
+# Not "S" for bytes: TileDB 2.30 can crash when it writes empty cells of that type.
+_TYPES = {"string": "U", "bytes": "blob"}
+
+
+def write_tiledb(scan: Scan, uri: object, *, overwrite: bool, config: object) -> None:
+    """An array that is overwritten stays as it is until all the new rows are stored."""
+    target = Address.of(uri, config, "write_tiledb")
+    if not target.is_remote:
+        target = replace(target, uri=os.path.realpath(target.uri))
+    is_taken = _is_taken(target, overwrite)
+    layout = Layout.of({name: _storable(scan, name) for name in scan.schema})
+    starts = offsets_of(scan.pool_rows())
+    rows = int(starts[-1])
+    tile = _tile_rows(scan, rows)
+    place = replace(target, uri=f"{target.uri}.{uuid.uuid4().hex[:8]}.new") if is_taken else target
+    _create(place, layout, rows, tile)
+    try:
+        # One timestamp for all tasks, so that no node's clock can date rows after the end.
+        for _ in scan.map(_PoolWriter(place, layout, starts, now()), "Writing") if rows else ():
+            pass
+    except BaseException:
+        if is_taken:
+            with contextlib.suppress(FeedError), place.errors():
+                place.files().remove_dir(place.uri)
+        raise
+    if is_taken:
+        _replace(target, place)
+    _put(target, ROWS_KEY, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class _PoolWriter:
+    """A second run writes the same cells again, which changes nothing."""
+
+    address: Address
+    layout: Layout
+    starts: Array  # (pools + 1,)
+    timestamp: int
+
+    def __call__(self, pool: int, pieces: Iterator[Rows]) -> int:
+        first, stop = self.starts[pool : pool + 2].tolist()
+        for rows in regrouped(pieces, FRAGMENT_BYTES, _stored_bytes):
+            if first + len(rows) <= stop:
+                self._write(first, rows)
+            first += len(rows)
+        if first != stop:
+            raise DataError(
+                "write_tiledb counts the rows and then writes them, and got other rows the second "
+                "time. A function given to filter or flat_map must give the same rows for the same "
+                "input; for random choices, use random_map."
+            )
+        return pool
+
+    def _write(self, first: int, rows: Rows) -> None:
+        features = self.layout.columns
+        require_same_schema({name: one.cell for name, one in features.items()}, rows.schema)
+        cells = [
+            pair
+            for name, feature in features.items()
+            for pair in zip(feature.stored, encode(rows[name], feature, name), strict=True)
+        ]
+        uri, context = self.address.uri, self.address.context()
+        with (
+            self.address.errors("write"),
+            tiledb.open(uri, "w", timestamp=self.timestamp, ctx=context) as array,
+        ):
+            write_cells(array, first, len(rows), cells)
+
+
+def _is_taken(target: Address, overwrite: bool) -> bool:
+    if target.kind() == "array":
+        if not overwrite:
+            raise RecipeError(
+                f"write_tiledb: there is already an array at {target.uri}. Give another URI, or "
+                "overwrite=True to replace it."
+            )
+        return True
+    with target.errors("open"):
+        is_file = target.files().is_file(target.uri)
+    if is_file or target.names_in():
+        raise RecipeError(
+            f"write_tiledb: {target.uri} holds something that is not an array, and only an array "
+            "is ever overwritten. Give another URI, or remove it."
+        )
+    return False
+
+
+def _storable(scan: Scan, name: str) -> Field:
+    field = field_named(scan.schema, name, "write_tiledb")
+    if "\0" in name or 0 in field.shape or None in field.shape[field.shape.count(None) :]:
+        raise RecipeError(
+            f"write_tiledb cannot store column {name!r}, which is {field}. Rename it, or leave it "
+            "out with select."
+        )
+    return field
+
+
+def _tile_rows(scan: Scan, rows: int) -> int:
+    """Where the types do not tell the size of a row, the first rows do."""
+    sizes = [0 if field.sparse else fixed_bytes(field) for field in scan.schema.values()]
+    row_bytes = sum(sizes)
+    if rows and not all(sizes):
+        row_bytes = next(filter(None, scan.map(_first_row_bytes, "Sampling")), row_bytes)
+    return max(min(TILE_BYTES // max(row_bytes, 1), MAX_TILE_ROWS, rows // MIN_CHUNKS), 1)
+
+
+def _first_row_bytes(pool: int, pieces: Iterator[Rows]) -> int:
+    rows = next(filter(len, pieces), None)
+    return -(-_stored_bytes(rows) // len(rows)) if rows else 0
+
+
+def _stored_bytes(rows: Rows) -> int:
+    for name, column in rows.columns.items():
+        if column.shaped_by_batch:
+            raise RecipeError(f"column {name!r} is padded to its batch. Give pad a length.")
+    return sum(c.nbytes if c.field.sparse else c.expanded_bytes for c in rows.columns.values())
+
+
+def _create(address: Address, layout: Layout, rows: int, tile: int) -> None:
+    context = address.context()
+    with address.errors("create"):
+        bounds = (0, max(rows - 1, 0))
+        dimension = tiledb.Dim(layout.dimension, bounds, tile, dtype=np.int64, ctx=context)
+        attributes = [_attribute(s, context) for c in layout.columns.values() for s in c.stored]
+        domain = tiledb.Domain(dimension, ctx=context)
+        schema = tiledb.ArraySchema(domain=domain, attrs=attributes, ctx=context)
+        tiledb.Array.create(address.uri, schema, ctx=context)
+    _put(address, LAYOUT_KEY, layout.to_json())
+
+
+def _attribute(stored: Stored, context: Any) -> Any:
+    return tiledb.Attr(
+        stored.name,
+        _TYPES.get(stored.dtype, stored.dtype),
+        var=stored.values is None,
+        nullable=stored.nullable,
+        filters=tiledb.FilterList([tiledb.ZstdFilter(1, ctx=context)], ctx=context),
+        ctx=context,
+    )
+
+
+def _put(address: Address, key: str, value: object) -> None:
+    with address.errors("write"), tiledb.open(address.uri, "w", ctx=address.context()) as array:
+        array.meta[key] = value
+
+
+def _replace(target: Address, new: Address) -> None:
+    files = target.files()
+    with target.errors(f"move the new rows from {new.uri} to"):
+        # The schema first: without it, what is left of the old array is never read as an array.
+        if target.names_in("__schema"):
+            files.remove_dir(f"{target.uri}/__schema")
+        files.remove_dir(target.uri)
+        if not target.is_remote:
+            files.move_dir(new.uri, target.uri)
+            return
+        for folder in sorted(new.names_in(), key=lambda name: name == "__schema"):  # that one last
+            files.move_dir(f"{new.uri}/{folder}", f"{target.uri}/{folder}")
