@@ -14,13 +14,13 @@ from benchmarks import measure
 from feeds.columns.base import Dense
 from feeds.columns.rows import Rows
 from feeds.core.tally import Tally
-from feeds.engine.client import find_or_start
-from feeds.engine.orders import Form, Order, Waiting
-from feeds.engine.slabs import Key
 from feeds.formats.source import Manifest, Reader, Source, Span
 from feeds.order.dealing import Seating
 from feeds.order.pools import SHUFFLE_BYTES
-from feeds.recipe import Recipe
+from feeds.recipe.recipe import Recipe
+from feeds.runtime.orders import Form, Order, Waiting
+from feeds.runtime.ray.client import find_or_start
+from feeds.tasks.slabs import Key
 
 CHUNK_ROWS = 1000
 CHUNK_BYTES = 16 << 20  # as the manifest tells it; the rows that are made are far smaller

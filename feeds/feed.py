@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from feeds import arranging
 from feeds.core.errors import whole_number
-from feeds.describe import describe
 from feeds.outputs import Columns, Outputs
+from feeds.recipe import arranging
+from feeds.recipe.describe import describe
 from feeds.stages.base import RowStage, Stage
 from feeds.stages.cast import Cast
 from feeds.stages.fill_null import FillNull

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from feeds.core.errors import whole_number
 from feeds.core.schema import Schema, column_names, require_columns
-from feeds.engine.scanning import RecipeScan, found_schema
 from feeds.loader.options import Options
 from feeds.order.dealing import Batching
-from feeds.recipe import Recipe
+from feeds.planner.scanning import RecipeScan, found_schema
+from feeds.recipe.recipe import Recipe
 
 if TYPE_CHECKING:
     import ray.data
@@ -97,7 +97,7 @@ class Outputs:
 
     def to_ray(self, epoch: int = 0) -> "ray.data.Dataset":
         """The rows of one epoch, in order and not batched, as a plain Ray Dataset."""
-        from feeds.engine.dataset import as_dataset
+        from feeds.runtime.ray.dataset import as_dataset
 
         return as_dataset(self._recipe, whole_number("epoch", epoch, least=0))
 

@@ -9,7 +9,7 @@ from feeds.cli.terminal import Report
 from feeds.feed import Feed
 from feeds.formats.source import Source
 from feeds.order.pools import Pools, spread_pools
-from feeds.recipe import Recipe
+from feeds.recipe.recipe import Recipe
 
 WEAK_SHUFFLE_CHUNKS = 8
 

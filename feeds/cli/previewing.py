@@ -8,8 +8,8 @@ import torch
 
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
-from feeds.engine.scanning import found_schema
 from feeds.feed import Feed
+from feeds.planner.scanning import found_schema
 
 SHOWN_ROWS = 4
 SHOWN_CELLS = 8

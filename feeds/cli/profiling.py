@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
 from feeds.core.tally import Tally
-from feeds.engine.orders import Slab
-from feeds.engine.slabs import Key
 from feeds.feed import Feed
 from feeds.loader.direct import Direct
+from feeds.runtime.orders import Slab
+from feeds.tasks.slabs import Key
 
 DEFAULT_BATCH = 256
 SLABS = "making slabs"

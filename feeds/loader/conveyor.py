@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from feeds.engine.orders import Order, Server
 from feeds.loader.batches import BatchMaker, Ready
 from feeds.loader.options import Options
 from feeds.loader.prefetch import Prefetch
@@ -13,6 +12,7 @@ from feeds.loader.shares import Share, shares
 from feeds.loader.steps import Cutting, Steps, steps
 from feeds.order.cursor import Cursor
 from feeds.order.pools import Layout
+from feeds.runtime.orders import Order, Server
 
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BATCHES = 1024

@@ -3,8 +3,6 @@
 import threading
 from collections.abc import Callable, Iterator
 
-from feeds.engine.orders import LocalServer, Slab
-from feeds.engine.slabs import Key
 from feeds.loader.batches import BatchMaker, Ready
 from feeds.loader.conveyor import cutting_for
 from feeds.loader.devices import Host
@@ -14,7 +12,9 @@ from feeds.loader.shares import shares
 from feeds.loader.steps import steps
 from feeds.order.cursor import Cursor
 from feeds.order.dealing import Seating
-from feeds.recipe import Recipe
+from feeds.recipe.recipe import Recipe
+from feeds.runtime.orders import LocalServer, Slab
+from feeds.tasks.slabs import Key
 
 
 class Direct:

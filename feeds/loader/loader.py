@@ -8,10 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import length_hint
 from typing import Any, Self
 
-from feeds import state as states
 from feeds.core.errors import FeedError, StateError, whole_number
-from feeds.engine.orders import Order, Server
-from feeds.engine.scanning import rows_without_pass
 from feeds.loader.batches import BatchMaker
 from feeds.loader.conveyor import Conveyor
 from feeds.loader.devices import parse_device, target_for
@@ -20,6 +17,9 @@ from feeds.loader.options import Options
 from feeds.loader.steps import Steps
 from feeds.order.cursor import Cursor
 from feeds.order.dealing import steps_in_epoch
+from feeds.planner.scanning import rows_without_pass
+from feeds.recipe import state as states
+from feeds.runtime.orders import Order, Server
 
 
 class _Running:

@@ -10,16 +10,16 @@ from functools import partial
 
 from feeds.core.errors import RecipeError
 from feeds.core.schema import require_columns
-from feeds.engine.chain import Chain
-from feeds.engine.orders import LocalServer, Order, Server
-from feeds.engine.runner import default_timeout
 from feeds.loader.conveyor import prefetched_bytes
 from feeds.loader.devices import parse_device
 from feeds.loader.loader import Loader
 from feeds.loader.options import Options
 from feeds.order.dealing import Seating
-from feeds.recipe import Recipe, check_batch_schema
+from feeds.planner.runner import default_timeout
+from feeds.recipe.recipe import Recipe, check_batch_schema
+from feeds.runtime.orders import LocalServer, Order, Server
 from feeds.stages.select import Select
+from feeds.tasks.chain import Chain
 
 _calls: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
@@ -45,7 +45,7 @@ def make_shards(
     if not options.local:
         import ray
 
-        from feeds.engine import cluster
+        from feeds.runtime.ray import cluster
 
         cluster.connect()
         address = ray.get_runtime_context().gcs_address
@@ -117,8 +117,8 @@ def _loader(order: Order, options: Options, rank: int, name: str, address: str |
 
 
 def _dealer_client(order: Order, name: str, rank: int, address: str | None) -> Server:
-    from feeds.engine import cluster
-    from feeds.engine.client import DealerClient
+    from feeds.runtime.ray import cluster
+    from feeds.runtime.ray.client import DealerClient
 
     cluster.connect(address)
     return DealerClient(order, name, rank)

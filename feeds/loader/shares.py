@@ -10,11 +10,11 @@ from feeds.columns.base import Permutation
 from feeds.columns.rows import Rows, permute_rows, require_same_schema
 from feeds.core.errors import DataError, StateError
 from feeds.core.schema import Schema
-from feeds.engine.orders import Slab
-from feeds.engine.slabs import Block, Header, Key
 from feeds.order.arrays import Array, offsets_of, ranges
 from feeds.order.cursor import Cursor
 from feeds.order.dealing import Seating, units_of_rank_before
+from feeds.runtime.orders import Slab
+from feeds.tasks.slabs import Block, Header, Key
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

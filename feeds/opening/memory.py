@@ -2,7 +2,7 @@
 
 from feeds.feed import Feed
 from feeds.formats.memory import MemorySource
-from feeds.recipe import Recipe
+from feeds.recipe.recipe import Recipe
 
 
 def from_columns(data: object) -> Feed:

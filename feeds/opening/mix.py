@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from feeds.core.errors import RecipeError, whole_number
 from feeds.core.schema import Field, require_unused
 from feeds.feed import Feed
-from feeds.recipe import Mix, Recipe
+from feeds.recipe.recipe import Mix, Recipe
 
 
 def mix(

@@ -11,7 +11,7 @@ from feeds.feed import Feed
 from feeds.formats.parquet.catalog import Choices
 from feeds.formats.parquet.filters import as_expression
 from feeds.formats.parquet.source import ParquetSource
-from feeds.recipe import Recipe
+from feeds.recipe.recipe import Recipe
 from feeds.storage.cache import DEFAULT_BYTES, DiskCache
 from feeds.storage.places import GS, Stores, full_path
 

@@ -11,7 +11,7 @@ from feeds.feed import Feed
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.pinned import milliseconds
 from feeds.formats.tiledb.source import Extent, TileDBSource
-from feeds.recipe import Recipe
+from feeds.recipe.recipe import Recipe
 
 Uri = str | PathLike[str]
 Shape = Sequence[int | None] | Literal["cells"]

@@ -10,7 +10,7 @@ from feeds.feed import Feed
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.pinned import milliseconds
 from feeds.formats.tiledb.raster import CALL, RasterSource
-from feeds.recipe import Recipe
+from feeds.recipe.recipe import Recipe
 from feeds.windows.sliding import SlidingWindow, require_window
 
 

@@ -13,7 +13,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import (
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from cluster.local import ROOT, autoscaling_config
-from feeds.engine.cluster import ROLE_LABEL
+from feeds.runtime.ray.cluster import ROLE_LABEL
 
 FOLDER = ROOT / "cluster"
 GCP = yaml.safe_load((FOLDER / "gcp.yaml").read_text())

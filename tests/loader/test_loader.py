@@ -13,8 +13,8 @@ import torch
 
 import feeds
 from feeds.core.tally import Tally
-from feeds.engine.slabs import Block
 from feeds.loader import meter
+from feeds.tasks.slabs import Block
 from tests.reading import batches
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feeds
-from feeds.engine import slabs
+from feeds.tasks import slabs
 from tests.reading import batches, local_ranks, rows, steps, write_parts
 
 

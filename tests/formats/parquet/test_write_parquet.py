@@ -5,8 +5,8 @@ import pytest
 
 import feeds
 from feeds import DataError, RecipeError
-from feeds.engine.scanning import RecipeScan
 from feeds.formats.parquet import writer as sink
+from feeds.planner.scanning import RecipeScan
 from feeds.storage.local import LocalStore
 from tests.parquet_files import source_of, stored, write
 

@@ -1,0 +1,182 @@
+"""Pools that interleave several feeds, each in its own order."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cache, lru_cache, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+
+from feeds.columns.base import Permutation
+from feeds.columns.rows import RowQueue, Rows, permute_rows
+from feeds.columns.text import Text
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
+from feeds.order import mixing
+from feeds.order.arrays import Array
+from feeds.order.pools import Layout
+from feeds.planner.chunks import changed_count_error
+from feeds.planner.supply import PoolSupply
+from feeds.recipe.recipe import Mix
+from feeds.tasks.task import Pipeline, Pool, PoolReader
+
+if TYPE_CHECKING:
+    from feeds.planner.program import Program
+
+CALLS_PER_PIECE = 4
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """Some consecutive rows of one of a feed's pools."""
+
+    pool: Pool
+    skip: int
+    rows: int
+    ends_pool: bool
+
+
+@dataclass(frozen=True)
+class _Track:
+    """A feed's pools as one epoch of the mix goes through them."""
+
+    epochs: Array  # (pools,)
+    numbers: Array  # (pools,)
+    bounds: Array  # (pools + 1,), in rows
+    drawn: int
+
+
+class MixedSupply(PoolSupply):
+    def __init__(
+        self,
+        mix: Mix,
+        layout: Layout,
+        programs: Callable[[Collection[str] | None], list["Program"]],
+    ) -> None:
+        self._mix, self._layout, self._programs = mix, layout, cache(programs)
+        self._counters = self._programs(())
+        self._tracks = lru_cache(4)(self._plan)
+        self.dropped = Counter()
+        self.pool_bytes = sum(program.needs.nbytes for program in self._counters)
+
+    def count(self, epoch: int) -> int:
+        return max(sum(track.drawn for track in self._tracks(epoch)) // self._pool_rows, 1)
+
+    def rows(self, epoch: int) -> Array:
+        pools = self.count(epoch)
+        before = [sum(self._before(epoch, pool)) for pool in range(pools + 1)]
+        return np.diff(before)
+
+    def stored_rows(self, epoch: int) -> Array:
+        return self.rows(epoch)
+
+    def reader(self, epoch: int, pool: int, columns: Collection[str] | None) -> PoolReader:
+        names = [name for name in self._mix.schema if columns is None or name in columns]
+        programs = self._programs(tuple(name for name in names if name != "source"))
+        starts, stops = self._before(epoch, pool), self._before(epoch, pool + 1)
+        parts = [
+            (program.pipeline, list(_stretches(program, track, start, stop)))
+            for program, track, start, stop in zip(
+                programs, self._tracks(epoch), starts, stops, strict=True
+            )
+        ]
+        turns = partial(
+            mixing.turns, np.subtract(stops, starts).tolist(), self._mix.seed, epoch, pool
+        )
+        piece_rows = CALLS_PER_PIECE * self._layout.call_rows
+        return partial(_read_mixed, parts, list(self._mix.parts), names, turns, piece_rows)
+
+    @property
+    def _pool_rows(self) -> int:
+        """As many rows as one pool of each feed yields, so that few rows are read twice."""
+        return sum(max(int(np.diff(track.bounds).mean()), 1) for track in self._tracks(0))
+
+    def _before(self, epoch: int, pool: int) -> list[int]:
+        drawn = [track.drawn for track in self._tracks(epoch)]
+        return mixing.rows_before_pool(drawn, pool, self.count(epoch))
+
+    def _plan(self, epoch: int) -> list[_Track]:
+        # A feed that goes round k times in the mix's first epoch starts the next at its epoch k.
+        sizes = [self._size(index, 0) for index in range(len(self._counters))]
+        drawn = mixing.rows_drawn(sizes, self._mix.weights)
+        firsts = [epoch * -(-rows // max(size, 1)) for rows, size in zip(drawn, sizes, strict=True)]
+        sizes = [self._size(index, first) for index, first in enumerate(firsts)]
+        drawn = mixing.rows_drawn(sizes, self._mix.weights)
+        return [_track(*one) for one in zip(self._counters, firsts, drawn, strict=True)]
+
+    def _size(self, index: int, epoch: int) -> int:
+        rows = int(self._counters[index].steady_pool_rows(epoch).sum())
+        if not rows and self._mix.weights:
+            name = list(self._mix.parts)[index]
+            raise DataError(f"mix: feed {name!r} has no rows, so it cannot be given a weight.")
+        return rows
+
+
+def _track(program: "Program", first: int, drawn: int) -> _Track:
+    rows = [program.steady_pool_rows(first)]
+    total = int(rows[0].sum())
+    while total < drawn:
+        rows.append(program.steady_pool_rows(first + len(rows)))
+        total += max(int(rows[-1].sum()), 1)
+    return _Track(
+        epochs=np.repeat(np.arange(len(rows)) + first, [len(pools) for pools in rows]),
+        numbers=np.concatenate([np.arange(len(pools)) for pools in rows]),
+        bounds=np.cumsum(np.concatenate([[0], *rows])),
+        drawn=drawn,
+    )
+
+
+def _stretches(program: "Program", track: _Track, start: int, stop: int) -> Iterator[_Stretch]:
+    if start == stop:
+        return
+    # Pools without rows go with the rows before them, so that what they dropped is counted.
+    first = int(np.searchsorted(track.bounds, start, "right")) - 1 if start else 0
+    for index in range(first, len(track.numbers)):
+        low, high = track.bounds[index : index + 2].tolist()
+        if low > stop or low == stop < high:
+            return
+        pool = program.pool(int(track.epochs[index]), int(track.numbers[index]))
+        yield _Stretch(pool, max(start - low, 0), min(high, stop) - max(low, start), high <= stop)
+
+
+def _feed_rows(pipeline: Pipeline, stretches: list[_Stretch], tally: Tally) -> Iterator[Rows]:
+    for stretch in stretches:
+        own = Tally(seconds=tally.seconds)
+        queue = RowQueue(pipeline(stretch.pool, own))
+        found = sum(map(len, queue.parts(stretch.skip)))
+        for rows in queue.parts(stretch.rows):
+            found += len(rows)
+            tally.bytes_read, own.bytes_read = tally.bytes_read + own.bytes_read, 0
+            yield rows
+        if found < stretch.skip + stretch.rows or (stretch.ends_pool and queue.pop(1)):
+            raise changed_count_error()
+        tally.bytes_read += own.bytes_read
+        if stretch.ends_pool:  # several tasks may read a pool; its drops count once
+            tally.dropped.update(own.dropped)
+
+
+def _read_mixed(
+    parts: list[tuple[Pipeline, list[_Stretch]]],
+    labels: list[str],
+    names: list[str],
+    turns: Callable[[], Array],
+    piece_rows: int,
+    tally: Tally,
+) -> Iterator[Rows]:
+    queues = [RowQueue(_feed_rows(pipeline, stretches, tally)) for pipeline, stretches in parts]
+    order = turns()
+    for start in range(0, len(order), piece_rows):
+        feeds = order[start : start + piece_rows]
+        counts = np.bincount(feeds, minlength=len(parts)).tolist()
+        pieces = [
+            rows.only(names)
+            for queue, count in zip(queues, counts, strict=True)
+            for rows in queue.parts(count)
+        ]
+        mixed = permute_rows(pieces, Permutation(np.argsort(feeds, kind="stable")))
+        source = Text(pa.array(labels, pa.large_string()).take(feeds))
+        yield mixed.with_columns({n: source if n == "source" else mixed[n] for n in names})
+    for queue in queues:
+        queue.pop(1)  # lets each feed finish its last pool

@@ -1,0 +1,39 @@
+"""A recipe as text: each stage, and what it does to the columns."""
+
+import textwrap
+
+from feeds.core.schema import Schema
+from feeds.recipe.recipe import Mix, Recipe
+
+MAX_COLUMNS = 8
+
+
+def describe(recipe: Recipe) -> str:
+    source = recipe.source
+    if isinstance(source, Mix):
+        parts = [f"{name}: {describe(part)}" for name, part in source.parts.items()]
+        lines = [source.label, textwrap.indent("\n".join(parts), "    | ")]
+    else:
+        lines = [f"{source.label}  # {source.manifest.summary}"]
+    lines.append(f"    {_columns(source.schema)}")
+    for step, before in zip(recipe.steps, recipe.schemas, strict=False):
+        lines.append(f"  .{step.stage}")
+        if step.schema is None and before is not None:
+            lines.append("    columns known once it has run: see .schema")
+        elif step.schema is not None and step.schema != before:
+            lines.append(f"    {_columns(step.schema, before)}")
+    if recipe.batching:
+        lines.append(f"  .{recipe.batching}")
+    if recipe.epochs != 1:
+        lines.append(f"  .repeat({recipe.epochs or ''})")
+    return "\n".join(lines)
+
+
+def _columns(schema: Schema, before: Schema | None = None) -> str:
+    """A wide schema is cut short, with the columns that changed first."""
+    names = list(schema)
+    if len(names) > MAX_COLUMNS:
+        names.sort(key=lambda name: (before or {}).get(name) == schema[name])
+    shown = [f"{n if n.isprintable() else repr(n)}: {schema[n]}" for n in names[:MAX_COLUMNS]]
+    more = len(names) - MAX_COLUMNS
+    return ", ".join(shown) + (f", and {more} more" if more > 0 else "")

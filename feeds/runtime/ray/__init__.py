@@ -1,0 +1,1 @@
+"""Tasks on Ray Data, and the dealer that hands their rows to the ranks."""

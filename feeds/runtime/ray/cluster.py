@@ -1,0 +1,134 @@
+"""What the cluster offers to data tasks, and what to say when it offers nothing."""
+
+import sys
+import time
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from feeds.core.errors import FeedError, FeedWarning
+from feeds.planner.runner import Needs
+
+ROLE_LABEL = "feeds/role"  # "head" or "data"; either one sends all read tasks to the data nodes
+HEAD_RESOURCE = "node:__internal_head__"
+OBJECT_STORE_SHARE = 0.25
+CPU_WARNING_S = 5.0
+BUSY_WARNING_S = 30.0
+SILENCE_WARNING_S = 60.0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    has_data_nodes: bool
+    slots: int  # tasks that the eligible nodes could run at once
+    object_store_bytes: float
+
+    @property
+    def share_of_store(self) -> int:
+        return int(OBJECT_STORE_SHARE * self.object_store_bytes)
+
+    def task_options(self, needs: Needs) -> dict[str, Any]:
+        placement = {"label_selector": {ROLE_LABEL: "data"}} if self.has_data_nodes else {}
+        return {**needs.resources, **placement}
+
+    def most_tasks_ahead(self, needs: Needs) -> int:
+        """More than fit at once, because it is waiting tasks that make the autoscaler add nodes."""
+        fitting = self.share_of_store // max(needs.nbytes, 1)
+        return max(min(self.slots + max(self.slots // 2, 2), fitting), 2)
+
+
+def connect(address: str | None = None) -> None:
+    """Joins the cluster, or starts a local Ray if there is none."""
+    if not ray.is_initialized():
+        ray.init(address=address)
+    # In a spawned process this is the main script, which Ray's workers cannot import.
+    if main := sys.modules.get("__mp_main__"):
+        cloudpickle.register_pickle_by_value(main)
+
+
+def capacity(needs: Needs) -> Capacity:
+    nodes = live_nodes()
+    roles = [node.get("Labels", {}).get(ROLE_LABEL) for node in nodes]
+    if has_data_nodes := "head" in roles or "data" in roles:
+        nodes = [node for node, role in zip(nodes, roles, strict=True) if role == "data"]
+    return Capacity(
+        has_data_nodes,
+        sum(_slots(node["Resources"], needs) for node in nodes),
+        sum(node["Resources"].get("object_store_memory", 0) for node in nodes),
+    )
+
+
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+class Patience:
+    """Breaks the silence of one wait for a task: warns, and fails if it never gets a CPU."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._began = self._unplaced_since = time.monotonic()
+        self._warned = False
+
+    def check(self, needs: Needs, *, started: bool) -> None:
+        now = time.monotonic()
+        if now - self._began < min(CPU_WARNING_S, self._timeout):
+            return
+        offer = capacity(needs)
+        if started and offer.slots:
+            self._unplaced_since = now
+            if now - self._began > SILENCE_WARNING_S:
+                self._warn(
+                    f"A feed has waited {now - self._began:.0f} s for one task. Its storage or one "
+                    "of its functions is slow or stuck; `feeds profile` tells which."
+                )
+            return
+        is_late = now - self._unplaced_since > self._timeout
+        # Tasks also hold CPUs while their workers boot, which is no cause for alarm.
+        is_hopeless = not offer.slots or _unreserved_cpus() < needs.cpus
+        if is_late or is_hopeless or now - self._began > BUSY_WARNING_S:
+            cause = _shortage(offer, needs)
+            if is_late:
+                raise FeedError(f"No read task got a CPU in {self._timeout:g} s. {cause}")
+            self._warn(
+                f"A feed is waiting for a CPU, and gives up after {self._timeout:g} s. {cause}"
+            )
+
+    def _warn(self, message: str) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(message, FeedWarning, stacklevel=1)
+
+
+def _slots(resources: dict[str, float], needs: Needs) -> int:
+    slots = resources.get("CPU", 0) // needs.cpus
+    if memory := needs.resources.get("memory"):
+        slots = min(slots, resources.get("memory", 0) // memory)
+    return int(slots)
+
+
+def _unreserved_cpus() -> float:
+    """Those outside placement groups, such as Ray Train's."""
+    groups = [g for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
+    reserved = sum(bundle.get("CPU", 0) for g in groups for bundle in g["bundles"].values())
+    return float(ray.cluster_resources().get("CPU", 0) - reserved)
+
+
+def _shortage(offer: Capacity, needs: Needs) -> str:
+    asked = ", ".join(
+        f"{name}={value:g}" for name, value in {"num_cpus": 1, **needs.resources}.items()
+    )
+    if not offer.slots:
+        nodes = f"node labelled {ROLE_LABEL}=data" if offer.has_data_nodes else "node"
+        return f"No {nodes} can run a task with {asked}. An autoscaler may still be adding one."
+    total, free = (r.get("CPU", 0) for r in (ray.cluster_resources(), ray.available_resources()))
+    if free >= needs.cpus:
+        return "CPUs are free, so Ray's workers are slow to start. See the raylet's log."
+    return (
+        f"A read task needs {asked}, and {free:g} of the cluster's {total:g} CPUs are free. Train "
+        "workers hold theirs: use fewer workers, give them fewer CPUs with resources_per_worker, "
+        "or add CPUs."
+    )

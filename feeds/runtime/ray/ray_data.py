@@ -1,0 +1,293 @@
+"""An endless, ordered, bounded `map_batches` run. All that feeds needs of Ray's internals is here.
+
+tests/engine/test_ray_data.py and test_closing.py hold each assumption:
+
+- With `target_max_block_size` at 1, a task's one-row tables stay separate blocks, in order.
+- `exec_stats.task_idx` is the position of a block's input.
+- A back-pressure policy decides when a task starts. Ray's own policies pause running tasks, and a
+  paused task keeps its CPU from any other feed.
+- `_consumer_idling` would start tasks against the policy whenever the output has been collected.
+- A run that makes no resource requests of its own leaves scaling to its waiting tasks.
+- A run that ends early cancels each task through `OpTask._cancel`, and waits for none.
+"""
+
+import logging
+import queue
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+from ray.data import DataContext, ExecutionResources
+from ray.data._internal.cluster_autoscaler import ClusterAutoscaler, create_cluster_autoscaler
+from ray.data._internal.execution import streaming_executor, streaming_executor_state
+from ray.data._internal.execution.backpressure_policy import (
+    ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
+    BackpressurePolicy,
+)
+from ray.data._internal.execution.interfaces.physical_operator import OpTask
+
+from feeds.runtime.ray.packing import pack, unpack
+
+THREAD = "feeds-execution"
+DATASET = "feeds_run"
+DEALER_POLL_S = 0.04  # for finished blocks; Ray Data's default is 0.1
+IDLE_POLL_S = 0.25
+MAX_TASK_RETRIES = 8
+MIN_RUN_ITEMS = 8
+MAX_RUN_ITEMS = 256
+MAX_RUN_BYTES = 32 << 20
+
+_gates: dict[str, "_Gate"] = {}
+_executions: "weakref.WeakSet[Execution]" = weakref.WeakSet()
+_cancelled: set[Any] = set()  # a reference for each task, ready once it has ended
+
+
+@dataclass(frozen=True)
+class Output:
+    """A value that a task yielded. The first of each task is None, and says that it has started."""
+
+    ticket: int  # the position of the task's item
+    ref: Any
+    nbytes: int
+
+
+class Execution:
+    """Runs `work` on each item as a Ray Data task, and hands the outputs to `deliver` in order.
+
+    Ray Data needs all of a Dataset's inputs at its start, so items go in bounded, overlapping runs.
+    `deliver` is called on another thread, last of all with None or with an exception.
+    """
+
+    def __init__(
+        self,
+        work: Callable[[Any], Iterator[Any]],
+        items: Iterator[Any],
+        options: dict[str, Any],
+        deliver: Callable[[Output | BaseException | None], object],
+    ) -> None:
+        self._work, self._items, self._options, self._deliver = work, items, options, deliver
+        self._changed = threading.Condition()
+        self._allowed = 0
+        self._closed = False
+        self._executors: list[Any] = []
+        self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
+        self._runs = queue.SimpleQueue()
+        _executions.add(self)
+        for target in (self._start_runs, self._collect):
+            threading.Thread(target=target, name=THREAD, daemon=True).start()
+
+    def allow(self, tickets: int) -> None:
+        """Lets the first `tickets` tasks start."""
+        with self._changed:
+            if tickets > self._allowed:
+                self._allowed = tickets
+                self._changed.notify_all()
+
+    def close(self, *, force: bool = False) -> None:
+        """Interrupts the tasks, or with `force` ends their processes."""
+        with self._changed:
+            self._closed = True
+            executors = list(self._executors)
+            self._changed.notify_all()
+        for executor in executors:
+            executor.shutdown(force=force)  # waits for any other thread that is doing the same
+            self._forget(executor)
+
+    def _forget(self, executor: Any) -> None:
+        with self._changed:
+            self._executors = [one for one in self._executors if one is not executor]
+
+    def _admits(self, ticket: int, timeout: float | None) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._closed or ticket < self._allowed, timeout)
+            return not self._closed and ticket < self._allowed
+
+    def _start_runs(self) -> None:
+        first, failure = 0, None
+        try:
+            while not failure and self._admits(first, None):
+                # Short at first, for a quick first batch.
+                size = max(min(3 * first + MIN_RUN_ITEMS, MAX_RUN_ITEMS), self._allowed - first)
+                blocks, failure = _next_blocks(self._items, size)
+                if not blocks:
+                    break
+                self._runs.put((first, *self._start(blocks, first)))
+                first += len(blocks)
+        except Exception as error:
+            failure = error
+        self._runs.put(failure)
+
+    def _start(self, blocks: list[pa.Table], first: int) -> tuple[Any, Any]:
+        dataset = ray.data.from_blocks(blocks)
+        dataset.set_name(DATASET)
+        gate = f"{id(self)}-{first}"
+        _configure(dataset.context, gate)
+        dataset = dataset.map_batches(
+            _Task(self._work),
+            batch_size=None,
+            batch_format="pyarrow",
+            max_retries=MAX_TASK_RETRIES,
+            **self._options,
+        )
+        executor = dataset._create_executor()
+        executor._consumer_idling = lambda: False
+        _gates[gate] = lambda task, timeout: self._admits(first + task, timeout)
+        try:
+            bundles = dataset._build_bundle_iterator(executor)
+        finally:
+            del _gates[gate]
+        with self._changed:
+            self._executors.append(executor)
+        if self._closed:
+            self.close()
+        return executor, bundles
+
+    def _collect(self) -> None:
+        try:
+            while isinstance(run := self._runs.get(), tuple):
+                first, executor, bundles = run
+                for bundle in bundles:
+                    for ref, about in zip(bundle.block_refs, bundle.metadata, strict=True):
+                        ticket = first + about.exec_stats.task_idx
+                        self._deliver(Output(ticket, ref, about.size_bytes))
+                self._forget(executor)
+            outcome = run
+        except Exception as error:
+            outcome = error
+        if not self._closed:
+            self._deliver(outcome)
+
+
+def tune_for_dealer() -> None:
+    """Changes settings of the whole process, so call it only in one of ours."""
+    streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = DEALER_POLL_S
+    # Ray Data calls ray.get on threads of its own, which Ray takes for the event loop.
+    logging.getLogger("ray._private.worker").addFilter(
+        lambda record: "blocking ray.get" not in record.getMessage()
+    )
+    OpTask._cancel = _cancel_and_note  # type: ignore[method-assign]
+
+
+def end_all_tasks(timeout: float) -> None:
+    """Call it before a dealer ends.
+
+    Ray kills a task whose owner has died, but keeps its arguments in the object store for as long
+    as the node lives: https://github.com/ray-project/ray/issues/64627
+    """
+    for execution in list(_executions):
+        execution.close(force=True)
+    running = _still_running()
+    for task in running:  # one that was only interrupted may be deep in a call
+        ray.cancel(task, force=True)
+    if running:
+        ray.wait(running, num_returns=len(running), timeout=timeout, fetch_local=False)
+
+
+_cancel = OpTask._cancel
+
+
+def _cancel_and_note(self: Any, force: bool) -> None:
+    _still_running()
+    _cancelled.add(self.get_waitable().completed())
+    _cancel(self, force)
+
+
+def _still_running() -> list[Any]:
+    """The cancelled tasks that have not ended. It forgets the others."""
+    if not (tasks := list(_cancelled)):
+        return []
+    ended, running = ray.wait(tasks, num_returns=len(tasks), timeout=0, fetch_local=False)
+    _cancelled.difference_update(ended)
+    return running
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drops Ray Data's notes on the start and end of each run. Failures are raised anyway."""
+    return record.threadName != THREAD and f"{DATASET}_" not in record.getMessage()
+
+
+for _module in ("progress", "logging", "execution.streaming_executor"):
+    logging.getLogger(f"ray.data._internal.{_module}").addFilter(_is_worth_logging)
+# Only this argument can limit retries, which are endless by default.
+warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
+
+_Gate = Callable[[int, float], bool]
+
+
+class _GatePolicy(BackpressurePolicy):
+    def __init__(self, data_context: DataContext, *others: Any) -> None:
+        super().__init__(data_context, *others)
+        self._admits = _gates[data_context.get_config("feeds.gate")]
+
+    def can_add_input(self, op: Any) -> bool:
+        if not op.input_dependencies or not self._topology[op].has_pending_bundles():
+            return True
+        # With no task to wait for, the executor's loop would spin.
+        return self._admits(
+            op.metrics.num_tasks_submitted, 0 if op.num_active_tasks() else IDLE_POLL_S
+        )
+
+
+class _NoRequests(ClusterAutoscaler):
+    """Ray Data's own requests outlast a run by minutes, and can bring up GPU nodes for CPU work."""
+
+    def try_trigger_scaling(self) -> None:
+        return None
+
+    def on_executor_shutdown(self) -> None:
+        return None
+
+    def get_total_resources(self) -> ExecutionResources:
+        return ExecutionResources(cpu=1, object_store_memory=1)  # only shown, never enforced
+
+
+def _cluster_autoscaler(topology: Any, manager: Any, context: DataContext, **others: Any) -> Any:
+    if context.get_config("feeds.gate") is not None:
+        return _NoRequests()
+    return create_cluster_autoscaler(topology, manager, context, **others)
+
+
+streaming_executor.create_cluster_autoscaler = _cluster_autoscaler  # type: ignore[attr-defined, assignment]
+
+
+@dataclass(frozen=True)
+class _Task:
+    work: Callable[[Any], Iterator[Any]]
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        yield pack(None)
+        yield from map(pack, self.work(unpack(block)))
+
+
+def _configure(context: DataContext, gate: str) -> None:
+    context.target_max_block_size = 1
+    context.execution_options.preserve_order = True
+    context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_GatePolicy])
+    context.set_config("feeds.gate", gate)
+    context.op_resource_reservation_enabled = False
+    context._max_num_blocks_in_streaming_gen_buffer = None  # type: ignore[assignment]
+    context.execution_no_progress_timeout_s = -1  # a trainer may pause for as long as it likes
+    context.issue_detectors_config.detectors = []
+    context.memory_usage_poll_interval_s = None
+    context.enable_progress_bars = context.print_on_execution_start = False
+
+
+def _next_blocks(items: Iterator[Any], count: int) -> tuple[list[pa.Table], Exception | None]:
+    """Up to `count` items, and the error that ended them, which is due only after their outputs."""
+    blocks: list[pa.Table] = []
+    nbytes = 0
+    try:
+        for item in items:
+            blocks.append(pack(item))
+            nbytes += blocks[-1].nbytes
+            if len(blocks) >= count or nbytes > MAX_RUN_BYTES:
+                break
+    except Exception as error:
+        return blocks, error
+    return blocks, None

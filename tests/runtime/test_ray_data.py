@@ -1,0 +1,74 @@
+"""What feeds/engine/ray_data.py assumes of Ray Data."""
+
+import itertools
+import queue
+import time
+
+import numpy as np
+import pytest
+import ray
+
+from feeds.runtime.ray.packing import pack, unpack
+from feeds.runtime.ray.ray_data import Execution
+
+
+def test_packing_copies_no_large_array():
+    large, small = np.arange(100_000), np.arange(3)
+    value = unpack(pack({"large": large, "small": small}))
+    assert np.shares_memory(value["large"], large)
+    assert not value["large"].flags.writeable
+    assert value["small"].tolist() == [0, 1, 2]
+
+
+def test_yields_stay_apart_and_in_order_across_runs(ray_cluster):
+    def work(item):
+        time.sleep(0.2 * (item == 0))
+        yield from ((item, part, np.zeros(part * 50_000)) for part in range(item % 4))
+
+    outputs = queue.SimpleQueue()
+    execution = Execution(work, iter(range(20)), {}, outputs.put)
+    seen = []
+    execution.allow(3)
+    while (output := outputs.get(timeout=60)) is not None:
+        value = unpack(ray.get(output.ref))
+        seen.append((output.ticket, value and value[:2]))
+        execution.allow(output.ticket + 4)
+    assert seen == [
+        (item, value)
+        for item in range(20)
+        for value in [None, *((item, p) for p in range(item % 4))]
+    ]
+
+
+def test_only_allowed_tasks_start(ray_cluster):
+    outputs = queue.SimpleQueue()
+    execution = Execution(lambda item: iter(()), itertools.count(), {}, outputs.put)
+    execution.allow(2)
+    assert [outputs.get(timeout=60).ticket for _ in range(2)] == [0, 1]
+    with pytest.raises(queue.Empty):
+        outputs.get(timeout=1)
+    execution.allow(3)
+    assert outputs.get(timeout=60).ticket == 2
+    execution.close()
+
+
+def test_a_planning_error_comes_after_the_items_before_it(ray_cluster):
+    def items():
+        yield 0
+        raise KeyError("no more")
+
+    outputs = queue.SimpleQueue()
+    Execution(lambda item: iter(()), items(), {}, outputs.put).allow(5)
+    assert outputs.get(timeout=60).ticket == 0
+    assert isinstance(outputs.get(timeout=60), KeyError)
+
+
+def test_runs_make_no_resource_requests_but_other_datasets_do(ray_cluster):
+    outputs = queue.SimpleQueue()
+    execution = Execution(lambda item: iter(()), itertools.count(), {}, outputs.put)
+    execution.allow(1)
+    outputs.get(timeout=60)
+    assert type(execution._executors[0]._cluster_autoscaler).__name__ == "_NoRequests"
+    execution.close()
+    _, _, executor = ray.data.range(1)._execute_to_iterator()
+    assert type(executor._cluster_autoscaler).__name__ == "RateBasedClusterAutoscaler"
