@@ -10,14 +10,14 @@ from feeds.core.lazy import lazy_names
 
 if TYPE_CHECKING:
     from feeds import stages, train
+    from feeds.api.feed import Feed
+    from feeds.api.memory import from_columns
+    from feeds.api.mix import mix
+    from feeds.api.parquet import read_parquet
+    from feeds.api.tiledb import read_tiledb
+    from feeds.api.windows import read_tiledb_windows
     from feeds.core.schema import Field
-    from feeds.feed import Feed
     from feeds.loader.loader import Loader
-    from feeds.opening.memory import from_columns
-    from feeds.opening.mix import mix
-    from feeds.opening.parquet import read_parquet
-    from feeds.opening.tiledb import read_tiledb
-    from feeds.opening.windows import read_tiledb_windows
     from feeds.stages.fitted.categories import Categories
     from feeds.stages.fitted.scaler import Scaler
     from feeds.stages.fitted.vocab import Vocab
@@ -52,7 +52,7 @@ __all__ = [
 # Names load when they are first used, so that no process pays for torch, Ray or TileDB in vain.
 _HOMES = {
     "Categories": "stages.fitted.categories",
-    "Feed": "feed",
+    "Feed": "api.feed",
     "Field": "core.schema",
     "Loader": "loader.loader",
     "Scaler": "stages.fitted.scaler",
@@ -60,11 +60,11 @@ _HOMES = {
     "SlidingWindow": "windows.sliding",
     "Stitcher": "stitching.stitcher",
     "Vocab": "stages.fitted.vocab",
-    "from_columns": "opening.memory",
-    "mix": "opening.mix",
-    "read_parquet": "opening.parquet",
-    "read_tiledb": "opening.tiledb",
-    "read_tiledb_windows": "opening.windows",
+    "from_columns": "api.memory",
+    "mix": "api.mix",
+    "read_parquet": "api.parquet",
+    "read_tiledb": "api.tiledb",
+    "read_tiledb_windows": "api.windows",
     "stages": "stages",
     "train": "train",
 }

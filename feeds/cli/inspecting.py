@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from feeds.api.feed import Feed
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
-from feeds.feed import Feed
 from feeds.formats.source import Source
 from feeds.order.pools import Pools, spread_pools
 from feeds.recipe.recipe import Recipe

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from feeds.api.feed import Feed
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
-from feeds.feed import Feed
 from feeds.planner.scanning import found_schema
 
 SHOWN_ROWS = 4

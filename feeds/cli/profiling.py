@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from feeds.api.feed import Feed
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
 from feeds.core.tally import Tally
-from feeds.feed import Feed
 from feeds.loader.direct import Direct
 from feeds.runtime.orders import Slab
 from feeds.tasks.slabs import Key

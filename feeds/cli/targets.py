@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import feeds
+from feeds.api.feed import Feed
 from feeds.core.errors import FeedError, FeedWarning, RecipeError, nearest_names
-from feeds.feed import Feed
 from feeds.formats.source import Source
 from feeds.storage.places import Stores, full_path, joined
 

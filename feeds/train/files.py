@@ -9,8 +9,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from feeds.checkpoints.tree import Flattener, unflatten
 from feeds.core.errors import StateError, nearest_names, other_version
+from feeds.train.tree import Flattener, unflatten
 
 FORMAT = "feeds checkpoint"
 VERSION = 1

@@ -5,8 +5,8 @@ from datetime import datetime
 from os import PathLike
 from typing import Any
 
+from feeds.api.feed import Feed
 from feeds.core.schema import column_names
-from feeds.feed import Feed
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.pinned import milliseconds
 from feeds.formats.tiledb.raster import CALL, RasterSource

@@ -3,9 +3,9 @@
 import numbers
 from collections.abc import Mapping
 
+from feeds.api.feed import Feed
 from feeds.core.errors import RecipeError, whole_number
 from feeds.core.schema import Field, require_unused
-from feeds.feed import Feed
 from feeds.recipe.recipe import Mix, Recipe
 
 

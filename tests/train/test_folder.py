@@ -17,8 +17,8 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 import feeds
-from feeds.checkpoints import folder
-from feeds.checkpoints.tree import Flattener, unflatten
+from feeds.train import folder
+from feeds.train.tree import Flattener, unflatten
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint-v1"
 

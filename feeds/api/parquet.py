@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from os import PathLike
 from typing import Any, Literal
 
+from feeds.api.feed import Feed
 from feeds.core.errors import FeedWarning, RecipeError, one_of, whole_number
 from feeds.core.schema import column_names
-from feeds.feed import Feed
 from feeds.formats.parquet.catalog import Choices
 from feeds.formats.parquet.filters import as_expression
 from feeds.formats.parquet.source import ParquetSource

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feeds.checkpoints import files, randomness
 from feeds.core.errors import FeedError, RecipeError, StateError
+from feeds.train import files, randomness
 
 THINGS = "checkpoint"
 

@@ -1,6 +1,6 @@
 """A feed of columns in memory."""
 
-from feeds.feed import Feed
+from feeds.api.feed import Feed
 from feeds.formats.memory import MemorySource
 from feeds.recipe.recipe import Recipe
 

@@ -1,4 +1,4 @@
-"""Ray Train checkpoints of anything with a `state_dict`. They hold no pickle."""
+"""Checkpoints to and from Ray Train."""
 
 import json
 import os
@@ -10,11 +10,9 @@ from typing import Any
 import ray.train
 from pyarrow.fs import FileType
 
-from feeds.checkpoints import folder
 from feeds.core.errors import RecipeError, StateError
 from feeds.loader.making import in_ray_train
-
-__all__ = ["checkpoint", "load", "restore"]
+from feeds.train import folder
 
 
 def checkpoint(metrics: Mapping[str, Any] | None = None, **things: Any) -> None:

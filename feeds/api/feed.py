@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from feeds.api.outputs import Columns, Outputs
 from feeds.core.errors import whole_number
-from feeds.outputs import Columns, Outputs
 from feeds.recipe import arranging
 from feeds.recipe.describe import describe
 from feeds.stages.base import RowStage, Stage

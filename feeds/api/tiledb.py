@@ -5,9 +5,9 @@ from datetime import datetime
 from os import PathLike
 from typing import Any, Literal
 
+from feeds.api.feed import Feed
 from feeds.core.errors import RecipeError, nearest_names, whole_number
 from feeds.core.schema import column_names
-from feeds.feed import Feed
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.pinned import milliseconds
 from feeds.formats.tiledb.source import Extent, TileDBSource

@@ -1,0 +1,1 @@
+"""The `Feed` that users hold, and the calls that start one."""

@@ -1,1 +1,0 @@
-"""The calls that start a feed."""
