@@ -14,7 +14,7 @@ from benchmarks import measure
 from feeds.columns.base import Dense
 from feeds.columns.rows import Rows
 from feeds.core.tally import Tally
-from feeds.formats.source import Manifest, Reader, Source, Span
+from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.order.dealing import Seating
 from feeds.order.pools import SHUFFLE_BYTES
 from feeds.recipe.recipe import Recipe
@@ -27,7 +27,7 @@ CHUNK_BYTES = 16 << 20  # as the manifest tells it; the rows that are made are f
 RANKS_PER_NODE = 8
 
 
-class SimulatedSource(Source):
+class SimulatedSource(ListedSource):
     """Its chunks cost nothing to read, so that only planning and dealing take time."""
 
     def __init__(self, chunks: int) -> None:

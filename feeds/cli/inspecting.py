@@ -7,7 +7,7 @@ import numpy as np
 from feeds.api.feed import Feed
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
-from feeds.formats.source import Source
+from feeds.formats.source import ListedSource
 from feeds.order.pools import Pools, spread_pools
 from feeds.recipe.recipe import Recipe
 
@@ -47,7 +47,7 @@ def _shape(column: Report) -> str:
     return f"({axes})" + (" sparse" if column["sparse"] else "")
 
 
-def _source_report(source: Source, recipe: Recipe) -> Report:
+def _source_report(source: ListedSource, recipe: Recipe) -> Report:
     manifest, nulls = source.manifest, source.null_counts()
     shuffled = recipe if recipe.shuffle else Feed(recipe.before(0)).shuffle()._recipe
     layout = shuffled.default_layout()
@@ -78,7 +78,7 @@ def _source_report(source: Source, recipe: Recipe) -> Report:
     }
 
 
-def _weak_shuffle(source: Source, pools: Pools) -> Iterator[str]:
+def _weak_shuffle(source: ListedSource, pools: Pools) -> Iterator[str]:
     if len(pools) > 1 and (chunks := len(pools[0])) < WEAK_SHUFFLE_CHUNKS:
         window = int(source.manifest.rows.mean()) * 2 * WEAK_SHUFFLE_CHUNKS
         nbytes = source.manifest.nbytes.mean() * 2 * WEAK_SHUFFLE_CHUNKS

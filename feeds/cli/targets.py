@@ -15,7 +15,7 @@ import numpy as np
 import feeds
 from feeds.api.feed import Feed
 from feeds.core.errors import FeedError, FeedWarning, RecipeError, nearest_names
-from feeds.formats.source import Source
+from feeds.formats.source import ListedSource
 from feeds.storage.places import Stores, full_path, joined
 
 TILEDB_FOLDERS = ("__schema", "__group")
@@ -66,7 +66,7 @@ def _batchable(feed: Feed) -> Feed:
         warnings.warn(f"Left out the unreadable columns {unreadable}.", FeedWarning, stacklevel=1)
         feed = feed.select([name for name in feed.schema if name not in unreadable])
     source = feed._recipe.source
-    assert isinstance(source, Source)
+    assert isinstance(source, ListedSource)
     nulls = source.null_counts()
     whole = [n for n, f in feed.schema.items() if not f.is_text and np.dtype(f.dtype).kind in "biu"]
     if known := [name for name in whole if nulls.get(name)]:

@@ -36,14 +36,6 @@ def nearest_names(name: str, names: Iterable[str]) -> str:
     return f"There are: {', '.join(map(repr, known[:12])) or 'none'}{more}."
 
 
-def other_version(subject: str, found: object, known: int) -> str:
-    """What to say of something stored in a format that this release cannot read."""
-    return (
-        f"{subject} has format version {found!r:.40}, and this release reads version {known}. "
-        "Upgrade feeds."
-    )
-
-
 def whole_number(what: str, value: object, *, least: int = 1) -> int:
     """`value` as an int, or a RecipeError that names the argument."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

@@ -9,6 +9,11 @@ class Tally:
     bytes_read: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    warnings: dict[str, str] = field(default_factory=dict)  # by topic
+
+    def warn(self, topic: str, message: str) -> None:
+        """The message reaches the user as a FeedWarning, once for each topic, from a task too."""
+        self.warnings.setdefault(topic, message)
 
     def drop(self, reason: str, rows: int) -> None:
         if rows:
@@ -18,6 +23,8 @@ class Tally:
         self.bytes_read += other.bytes_read
         if other.dropped:  # `update` is slow even for nothing
             self.dropped.update(other.dropped)
+        if other.warnings:
+            self.warnings = other.warnings | self.warnings
         for step, seconds in other.seconds.items():
             self.seconds[step] += seconds
 
@@ -28,4 +35,5 @@ class Tally:
         self.bytes_read = 0
         self.dropped.clear()
         self.seconds.clear()
+        self.warnings.clear()
         return counted

@@ -14,14 +14,14 @@ from feeds.columns.rows import Rows
 from feeds.columns.text import Text, text_buffers
 from feeds.core.errors import DataError, RecipeError
 from feeds.core.tally import Tally
-from feeds.formats.source import Manifest, Reader, Source, Span
+from feeds.formats.source import ListedSource, Manifest, Reader, Span
 
 # Saved states count in chunks, so these never change.
 CHUNKS = 64
 MAX_CHUNK_BYTES = 8 << 20
 
 
-class MemorySource(Source):
+class MemorySource(ListedSource):
     def __init__(self, data: object) -> None:
         try:
             rows = rows_from_user(data)

@@ -3,26 +3,51 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.rows import Rows
 from feeds.core.schema import Schema
 from feeds.core.tally import Tally
 from feeds.order.arrays import Array
 
 
+class Chunk(NamedTuple):
+    """The least that a source reads alone."""
+
+    key: Any  # what `read` is given; picklable
+    rows: int | None  # None if only reading it can tell
+    nbytes: int  # about its decoded size
+
+
+class Source(ABC):
+    """Stored rows, as chunks that can each be read alone. It is pickled, and sent to the tasks.
+
+    `schema` is `{name: Field}`. `fingerprint` is text that differs for other data, and is equal for
+    a moved copy. Saved states count in chunks, so given data must always be cut in the same way.
+    """
+
+    schema: Schema
+    fingerprint: str
+
+    @abstractmethod
+    def chunks(self) -> Sequence[Chunk]:
+        """All chunks, in storage order. It is called once, when the feed is made."""
+
+    @abstractmethod
+    def read(self, key: Any, columns: list[str]) -> Any:
+        """The chunk's rows as an Arrow table or a dict of arrays, or as an iterator of those."""
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Manifest:
-    """The ordered chunks of a source, fixed when it is opened.
-
-    Saved states count in chunks, so how given data is cut into chunks must never change.
-    """
+    """A source's chunks as arrays, fixed when it is opened."""
 
     rows: Array  # int64 (chunks,)
     nbytes: Array  # int64 (chunks,): about the decoded size
     identity: str  # under 40 characters; equal for a moved copy, different for other data
     summary: str  # under 80 characters, such as "80 files, 8,000,000 rows"; goes into states
-    exact: bool = True  # False if reading may yield fewer than `rows`, as under a filter
+    exact: bool = True  # False if reading may yield other counts than `rows`, as under a filter
     dropped: Mapping[str, int] = field(default_factory=dict)  # left out of every epoch, by reason
 
 
@@ -38,13 +63,14 @@ class Span(NamedTuple):
 Reader = Callable[[Tally], Iterator[tuple[int, Rows]]]
 
 
-class Source(ABC):
-    """A picklable, pinned view of stored rows."""
+class ListedSource(Source):
+    """A source with the two fast paths that the planner uses: a manifest, and reads of many chunks.
 
-    schema: Schema
+    `from_source` gives them to any other source.
+    """
+
     manifest: Manifest
     label: str  # the call that opened it, for `repr`; never holds credentials
-
     selection: str = ""  # the arguments that choose rows, such as a filter; part of the recipe
     changed_remedy: str = ""  # what to tell a user whose state is from other data
     overlap: int = 0  # rows this many places apart, or fewer, may share stored cells
@@ -57,9 +83,40 @@ class Source(ABC):
         """
 
     @property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return self.manifest.identity
+
+    def chunks(self) -> list[Chunk]:
+        manifest = self.manifest
+        sizes = zip(manifest.rows.tolist(), manifest.nbytes.tolist(), strict=True)
+        return [Chunk(key, n if manifest.exact else None, b) for key, (n, b) in enumerate(sizes)]
+
+    def read(self, key: int, columns: list[str]) -> Iterator[Any]:
+        return (rows_to_arrow(rows) for _, rows in self.reader([Span(key)], columns)(Tally()))
+
+    @property
+    def selection_in_version_1(self) -> str:
+        """`selection`, as states of version 1 spell it."""
+        return self.selection
+
+    @property
     def metadata(self) -> Mapping[str, object]:
         """The key-value pairs stored with the data."""
         return {}
+
+    def checksum(self, chunks: Sequence[int]) -> str:
+        """Text that changes if these chunks are written again with other contents or in another
+        order, where `identity` might not. It is equal for a moved copy, and reads no rows.
+        """
+        return ""
+
+    def sorted_columns(self) -> list[str]:
+        """The columns whose values are known, without reading rows, to go by the chunk."""
+        return []
+
+    def order_warning(self) -> str | None:
+        """Why the storage order may not be the one that the user meant, with the remedy."""
+        return None
 
     def remarks(self) -> list[str]:
         """What is odd or slow about how the data is stored, each with its remedy."""

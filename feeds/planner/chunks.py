@@ -16,7 +16,7 @@ from feeds.columns.rows import RowQueue, Rows
 from feeds.core.errors import DataError
 from feeds.core.schema import Schema
 from feeds.core.tally import Tally
-from feeds.formats.source import Source, Span
+from feeds.formats.source import ListedSource, Span
 from feeds.order.arrays import Array
 from feeds.recipe.recipe import Step
 from feeds.stages.base import Context
@@ -39,7 +39,7 @@ class Chunks(ABC):
 
 
 class StoredChunks(Chunks):
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ListedSource) -> None:
         self._source = source
         self.schema = source.schema
         self.stored_rows, self.stored_bytes = source.manifest.rows, source.manifest.nbytes

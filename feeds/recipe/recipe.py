@@ -6,7 +6,7 @@ from typing import Any
 
 from feeds.core.errors import RecipeError
 from feeds.core.schema import Field, Schema, field_named, fixed_bytes, require_unused
-from feeds.formats.source import Source
+from feeds.formats.source import ListedSource
 from feeds.order import pools
 from feeds.order.dealing import Batching
 from feeds.order.pools import Layout
@@ -42,7 +42,7 @@ class Step:
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    source: Source | Mix
+    source: ListedSource | Mix
     steps: tuple[Step, ...] = ()
     batching: Batching | None = None
     epochs: int | None = 1  # in one loop; None for ever
@@ -83,7 +83,7 @@ class Recipe:
             asked += (part.resources for part in self.source.parts.values())
         return {name: max(one.get(name, 0) for one in asked) for name in set().union(*asked)}
 
-    def sources(self) -> list[tuple[Source, "Recipe"]]:
+    def sources(self) -> list[tuple[ListedSource, "Recipe"]]:
         """Each source, inside any mix too, with the recipe that reads it."""
         if isinstance(self.source, Mix):
             return [found for part in self.source.parts.values() for found in part.sources()]

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
-from feeds.core.errors import StateError, other_version
+from feeds.core.errors import StateError
+from feeds.core.versions import readable_version
 from feeds.order.cursor import Cursor
 from feeds.order.pools import Layout
 from feeds.recipe.recipe import Mix, Recipe
@@ -54,8 +55,7 @@ def from_state(state: object, identity: Identity) -> tuple[Cursor, Layout, str |
     """The state's cursor and layout, and how it differs from `identity`."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError("This is not a loader's state. Pass what state_dict() returned.")
-    if state["version"] != VERSION:
-        raise StateError(other_version("The state", state["version"], VERSION))
+    readable_version(state["version"], VERSION, "The state", StateError)
     try:
         cursor = Cursor(*(_count(state[name], least=0) for name in Cursor._fields))
         layout = _layout_from_json(state["layout"])

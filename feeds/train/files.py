@@ -9,7 +9,8 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from feeds.core.errors import StateError, nearest_names, other_version
+from feeds.core.errors import StateError, nearest_names
+from feeds.core.versions import readable_version
 from feeds.train.tree import Flattener, unflatten
 
 FORMAT = "feeds checkpoint"
@@ -70,8 +71,7 @@ def read(
 def _check_version(saved: Any, where: str) -> None:
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
         raise StateError(f"The checkpoint in {where} was not written by feeds.train.checkpoint.")
-    if saved["version"] != VERSION:
-        raise StateError(other_version(f"The checkpoint in {where}", saved["version"], VERSION))
+    readable_version(saved["version"], VERSION, f"The checkpoint in {where}", StateError)
 
 
 def _named(values: Mapping[str, Any], key: str, where: str) -> Any:

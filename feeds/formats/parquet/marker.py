@@ -8,7 +8,8 @@ import json
 import re
 from dataclasses import dataclass, field
 
-from feeds.core.errors import DataError, other_version
+from feeds.core.errors import DataError
+from feeds.core.versions import readable_version
 from feeds.storage.base import Store
 
 NAME = "_feeds.json"
@@ -42,8 +43,7 @@ def read_marker(store: Store, path: str) -> Marker | None:
         return None
     try:
         saved = json.loads(data)
-        if saved["version"] != VERSION:
-            raise DataError(other_version(path, saved["version"], VERSION))
+        readable_version(saved["version"], VERSION, path, DataError)
         return Marker(
             complete=saved["complete"] is True,
             files={name: int(size) for name, size in saved["files"].items()},

@@ -7,7 +7,8 @@ of the footer, "bad" for a file that was skipped, or null if it was not read.
 import json
 from dataclasses import dataclass, replace
 
-from feeds.core.errors import DataError, StateError, other_version
+from feeds.core.errors import DataError, StateError
+from feeds.core.versions import readable_version
 from feeds.formats.parquet.listing import Listing
 from feeds.storage.base import File, Store
 
@@ -61,8 +62,7 @@ def load_snapshot(store: Store, path: str) -> Snapshot | None:
         saved = json.loads(data)
         if saved["format"] != FORMAT:
             raise ValueError
-        if saved["version"] != VERSION:
-            raise StateError(other_version(f"The snapshot {path}", saved["version"], VERSION))
+        readable_version(saved["version"], VERSION, f"The snapshot {path}", StateError)
         files = {name: (size, footer) for name, size, footer in saved["files"]}
         texts = [saved["root"], *files, *(footer or "" for _, footer in files.values())]
         if not files or not all(isinstance(text, str) for text in texts):

@@ -19,11 +19,11 @@ from feeds.formats.parquet.listing import Listing, list_files
 from feeds.formats.parquet.probe import statistics_of
 from feeds.formats.parquet.reader import Part, PoolReader
 from feeds.formats.parquet.snapshot import BAD, Snapshot, load_snapshot
-from feeds.formats.source import Manifest, Reader, Source, Span
+from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.storage.places import Stores
 
 
-class ParquetSource(Source):
+class ParquetSource(ListedSource):
     def __init__(
         self, paths: Sequence[str], stores: Stores, choices: Choices, snapshot: str | None
     ) -> None:

@@ -20,8 +20,9 @@ import numpy as np
 from feeds.columns.base import Column, Dense
 from feeds.columns.ragged import Ragged
 from feeds.columns.sparse import Sparse, place_dtype
-from feeds.core.errors import DataError, other_version
+from feeds.core.errors import DataError
 from feeds.core.schema import TEXT_TYPES, Field, Schema
+from feeds.core.versions import readable_version
 from feeds.formats.tiledb.attributes import Feature, free_name, numbers_column, text_column
 from feeds.formats.tiledb.cells import Cells, Stored
 from feeds.order.arrays import Array, offsets_of
@@ -149,8 +150,7 @@ def stored_features(
     """The columns of a written array, with any attributes that were added to it since."""
     try:
         layout = json.loads(str(metadata[LAYOUT_KEY]))
-        if layout["version"] != VERSION:
-            raise DataError(other_version(uri, layout["version"], VERSION))
+        readable_version(layout["version"], VERSION, uri, DataError)
         columns = {name: _parsed(entry) for name, entry in layout["columns"].items()}
         present = {stored for feature in plain.values() for stored in feature.stored}
         kept = {n: c for n, c in columns.items() if c.attributes[0] in plain}

@@ -15,7 +15,7 @@ from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, FeedWarning, RecipeError
 from feeds.core.schema import Field, Schema, fixed_bytes, require_columns, require_unused
 from feeds.core.tally import Tally
-from feeds.formats.source import Manifest, Reader, Source, Span
+from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.attributes import Feature, attributes_of, read_rows
 from feeds.formats.tiledb.evolution import without_unwritten
@@ -42,7 +42,7 @@ MAX_CHUNKS = 1 << 22
 NOTABLE_WASTE = 2
 
 
-class RasterSource(Source):
+class RasterSource(ListedSource):
     """The array is the bounding box of what was written. A chunk is a box of whole windows."""
 
     changed_remedy = CHANGED_REMEDY

@@ -13,7 +13,7 @@ from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, FeedWarning, RecipeError
 from feeds.core.schema import Schema, require_columns
 from feeds.core.tally import Tally
-from feeds.formats.source import Manifest, Reader, Source, Span
+from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.formats.tiledb import layout
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.attributes import attributes_of
@@ -33,7 +33,7 @@ Extent = Shape | Literal["cells"] | None
 MANY_FRAGMENTS = 1000
 
 
-class TileDBSource(Source):
+class TileDBSource(ListedSource):
     """The name None stands for an array read alone; in `shapes`, for every sparse matrix."""
 
     changed_remedy = CHANGED_REMEDY

@@ -1,4 +1,4 @@
-"""Columns as the buffers of a TileDB write. `feeds.sources.tiledb.layout` has the format."""
+"""Columns as the buffers of a TileDB write. `feeds.formats.tiledb.layout` has the format."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -7,7 +7,8 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from feeds.core.errors import RecipeError, StateError, other_version
+from feeds.core.errors import RecipeError, StateError
+from feeds.core.versions import readable_version
 from feeds.storage.places import Stores, full_path
 
 VERSION = 1
@@ -43,11 +44,8 @@ def loading(kind: str, path: Location, options: StorageOptions) -> Iterator[dict
     if found != f"feeds.{kind}":
         holds = f" It holds a {found!r:.40}." if found else ""
         raise StateError(f"{name} was not written by {kind.title()}.save.{holds}")
-    if type(version := saved.get("version")) is int and version > VERSION:
-        raise StateError(other_version(name, version, VERSION))
+    readable_version(saved.get("version"), VERSION, name, StateError)
     try:
-        if version != VERSION:
-            raise ValueError(f"{version!r:.40} is not a format version")
         yield saved
     except (RecipeError, AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise StateError(f"{name} is damaged ({error!r}). Fit and save the {kind} again.") from None

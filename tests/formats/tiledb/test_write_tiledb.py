@@ -13,7 +13,7 @@ import feeds
 from feeds.formats.tiledb import writer as sink
 from tests.tiledb_arrays import columns, manifest, matrix
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "tiledb-v1"
+SAMPLE = Path(__file__).parents[2] / "samples" / "tiledb-v1"
 KINDS = {
     "count": np.array([2**53 + 1, -1, 0]),
     "flag": np.array([True, False, True]),

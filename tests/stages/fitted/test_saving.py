@@ -5,7 +5,7 @@ import pytest
 
 import feeds
 
-SAMPLES = Path(__file__).parents[1] / "samples"
+SAMPLES = Path(__file__).parents[2] / "samples"
 FITTED = {
     "vocab": feeds.Vocab(["the", "café", "猫"], lower=True),
     "scaler": feeds.Scaler({"age": 30, "xy": [1.5, -2]}, {"age": 10, "xy": [0.5, 0]}),

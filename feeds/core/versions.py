@@ -1,0 +1,15 @@
+"""The one check of a stored format's version."""
+
+from feeds.core.errors import FeedError
+
+
+def readable_version(found: object, newest: int, subject: str, error: type[FeedError]) -> int:
+    """`found`, if this release reads that version. It reads every one up to `newest`."""
+    if type(found) is not int or found < 1:
+        raise error(f"{subject} is damaged: {found!r:.40} is not a format version.")
+    if found > newest:
+        raise error(
+            f"{subject} has format version {found!r:.40}, and this release reads version {newest}. "
+            "Upgrade feeds."
+        )
+    return found
