@@ -3,22 +3,40 @@
 import difflib
 import numbers
 from collections.abc import Iterable
+from typing import Any, ClassVar
 
 
 class FeedError(Exception):
-    """The base of every error that feeds raises on purpose."""
+    """The base of every error that feeds raises on purpose. As itself, it is about the cluster.
+
+    `retryable` says whether running the same program again can help.
+    """
+
+    retryable: ClassVar[bool] = True  # by class, so that pickling and rewording keep it
 
 
 class RecipeError(FeedError):
     """A call is wrong, whatever the rows hold."""
 
+    retryable = False
+
 
 class DataError(FeedError):
     """The data cannot be read, or does not fit the recipe."""
 
+    retryable = False
+
+
+class StorageError(DataError):
+    """A disk, a bucket or the way to it is failing for now. Nothing is wrong with the data."""
+
+    retryable = True
+
 
 class StateError(FeedError):
     """A saved state or fitted object is damaged, or belongs to another feed."""
+
+    retryable = False
 
 
 class FeedWarning(UserWarning):
@@ -36,11 +54,22 @@ def nearest_names(name: str, names: Iterable[str]) -> str:
     return f"There are: {', '.join(map(repr, known[:12])) or 'none'}{more}."
 
 
-def whole_number(what: str, value: object, *, least: int = 1) -> int:
-    """`value` as an int, or a RecipeError that names the argument."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+def whole_number(what: str, value: Any, *, least: int = 1) -> int:
+    """`value` as an int, or a RecipeError that names the argument. 1e6 is whole."""
+    is_whole = isinstance(value, numbers.Integral) or (
+        isinstance(value, numbers.Real) and float(value).is_integer()
+    )
+    if isinstance(value, bool) or not is_whole or int(value) < least:
         raise RecipeError(f"{what} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
+
+
+def flag(what: str, value: Any) -> bool:
+    """`value` as a bool, or a RecipeError: Python would take the text "false" for true."""
+    plain = value.item() if getattr(value, "shape", None) == () else value  # numpy's and torch's
+    if plain is not None and not (isinstance(plain, numbers.Real) and plain in (0, 1)):
+        raise RecipeError(f"{what} must be True or False, not {value!r}.")
+    return bool(plain)
 
 
 def one_of(what: str, value: object, choices: Iterable[object]) -> None:

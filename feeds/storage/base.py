@@ -18,12 +18,15 @@ class File(NamedTuple):
     version: int  # the generation, or the time of the last change
 
 
-class StorageError(DataError):
-    """The bytes could not be had. It says nothing against what the file holds."""
+class AccessError(DataError):
+    """The bytes cannot be had, and waiting will not help. It says nothing against the file."""
 
 
-def changed_error(file: File) -> StorageError:
-    return StorageError(
+StorageError = AccessError  # as formats/parquet/listing.py calls it
+
+
+def changed_error(file: File) -> AccessError:
+    return AccessError(
         f"{file.path} was replaced, changed or deleted after the feed was opened. Leave files as "
         "they are while a job reads them, and write new data under new names."
     )
@@ -38,14 +41,14 @@ class Opened(ABC):
 
     @abstractmethod
     def check(self) -> None:
-        """Raises a StorageError if what was read so far may not be the file's bytes."""
+        """Raises if what was read so far may not be the file's bytes."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class Store(ABC):
-    """Picklable, and shared by threads. Its methods raise StorageError."""
+    """Picklable, and shared by threads. Its methods raise AccessError or StorageError."""
 
     @abstractmethod
     def stat(self, path: str) -> Future[File | None]:

@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from feeds.storage.base import File, Opened, Range, StorageError, Store, changed_error
+from feeds.storage.base import AccessError, File, Opened, Range, Store, changed_error
 from feeds.storage.cache import DiskCache
-from feeds.storage.gcs_client import Client, Patience, Reply, Request, check_options
+from feeds.storage.gcs_client import GcsClient, GcsReply, GcsRequest, TimeLimits, check_options
 from feeds.storage.places import GS
 from feeds.storage.ranges import coalesced
 from feeds.storage.remote_file import REQUEST_BYTES, RemoteFile
@@ -21,7 +21,7 @@ from feeds.storage.remote_file import REQUEST_BYTES, RemoteFile
 T = TypeVar("T")
 
 MAX_CLIENTS = 16
-_clients: dict[tuple[int, str], Client] = {}  # by process and store, so tasks share connections
+_clients: dict[tuple[int, str], GcsClient] = {}  # by process and store, so tasks share connections
 _connecting = threading.Lock()
 
 
@@ -33,7 +33,7 @@ class GcsStore(Store):
         if emulator != "default":  # workers may lack the variable
             url = emulator if "://" in emulator else f"http://{emulator}"
             self._options.setdefault("endpoint_url", url)
-        self._patience = Patience()
+        self._limits = TimeLimits()
         self._name = secrets.token_hex(8)
 
     def stat(self, path: str) -> Future[File | None]:
@@ -48,7 +48,7 @@ class GcsStore(Store):
         return (file for file in self._list(f"{folder}/{start}") if not file.path.endswith("/"))
 
     def fetch(self, file: File, start: int, stop: int, *, keep: bool = False) -> Future[Any]:
-        async def one(client: Client) -> Any:
+        async def one(client: GcsClient) -> Any:
             return (await self._ranges(file, [(start, stop)], keep, client))[0]
 
         return self._start(one)
@@ -61,7 +61,7 @@ class GcsStore(Store):
 
     def write(self, path: str, data: Any, *, replace: bool = True) -> bool:
         bucket, name = _bucket_and_name(path)
-        request = Request(
+        request = GcsRequest(
             subject=path,
             method="POST",
             path=f"/upload/storage/v1/b/{bucket}/o",
@@ -80,25 +80,25 @@ class GcsStore(Store):
         return status != 412 or self._holds(path, data)
 
     def delete(self, paths: Sequence[str]) -> None:
-        requests = (Request(subject=p, method="DELETE", path=_object_path(p)) for p in paths)
+        requests = (GcsRequest(subject=p, method="DELETE", path=_object_path(p)) for p in paths)
         for reply in [self._send(request) for request in requests]:
             reply.result()
 
-    def _client(self) -> Client:
+    def _client(self) -> GcsClient:
         key = (os.getpid(), self._name)
         with _connecting:
             if key not in _clients:
                 if len(_clients) >= MAX_CLIENTS:
                     del _clients[next(iter(_clients))]
-                _clients[key] = Client(self._options)
+                _clients[key] = GcsClient(self._options)
             return _clients[key]
 
-    def _start(self, job: Callable[[Client], Coroutine[Any, Any, T]]) -> Future[T]:
+    def _start(self, job: Callable[[GcsClient], Coroutine[Any, Any, T]]) -> Future[T]:
         client = self._client()
         return asyncio.run_coroutine_threadsafe(job(client), client.loop)
 
-    def _send(self, request: Request) -> Future[Reply]:
-        return self._start(lambda client: client.send(request, self._patience))
+    def _send(self, request: GcsRequest) -> Future[GcsReply]:
+        return self._start(lambda client: client.send(request, self._limits))
 
     def _holds(self, path: str, data: Any) -> bool:
         file = self.stat(path).result()
@@ -111,7 +111,7 @@ class GcsStore(Store):
         fields = "nextPageToken,items(name,size,generation)"
         params = {"prefix": start, "maxResults": page_size, "fields": fields}
         while True:  # a page may be empty and still have a next one
-            request = Request(subject=prefix, path=f"/storage/v1/b/{bucket}/o", params=params)
+            request = GcsRequest(subject=prefix, path=f"/storage/v1/b/{bucket}/o", params=params)
             if (reply := self._send(request).result()).status == 404:
                 raise _no_bucket(bucket)
             page = _json(reply, prefix)
@@ -120,15 +120,15 @@ class GcsStore(Store):
                 return
             params = params | {"pageToken": page["nextPageToken"]}
 
-    async def _stat(self, path: str, client: Client) -> File | None:
+    async def _stat(self, path: str, client: GcsClient) -> File | None:
         bucket, name = _bucket_and_name(path)
         if not name:
             return None
-        reply = await client.send(Request(subject=path, path=_object_path(path)), self._patience)
+        reply = await client.send(GcsRequest(subject=path, path=_object_path(path)), self._limits)
         return None if reply.status == 404 else _file(bucket, _json(reply, path))
 
     async def _ranges(
-        self, file: File, ranges: list[Range], keep: bool, client: Client
+        self, file: File, ranges: list[Range], keep: bool, client: GcsClient
     ) -> list[Any]:
         """The bytes of each range. Neighbours that the cache lacks share a request."""
         cache = self._cache if keep else None
@@ -148,14 +148,14 @@ class GcsStore(Store):
             await asyncio.to_thread(_keep, cache, {keys[r]: found[r] for r in missing})
         return [found[r] for r in ranges]
 
-    async def _download(self, file: File, start: int, stop: int, client: Client) -> bytes:
-        request = Request(
+    async def _download(self, file: File, start: int, stop: int, client: GcsClient) -> bytes:
+        request = GcsRequest(
             subject=file.path,
             path=f"/download{_object_path(file.path)}",
             params={"alt": "media", "generation": file.version},
             headers={"Range": f"bytes={start}-{stop - 1}"},
         )
-        status, headers, body = await client.send(request, self._patience)
+        status, headers, body = await client.send(request, self._limits)
         if (
             status == 206
             and headers.get("Content-Range") == f"bytes {start}-{stop - 1}/{file.size}"
@@ -164,7 +164,7 @@ class GcsStore(Store):
         if status == 200 and len(body) == file.size:
             return body[start:stop]
         if status == 200:
-            raise StorageError(
+            raise AccessError(
                 f"GCS cannot send parts of {file.path}, probably because it was uploaded with "
                 "Content-Encoding: gzip. Upload it again without that."
             )
@@ -195,14 +195,14 @@ def _file(bucket: str, item: Mapping[str, Any]) -> File:
     return File(f"{GS}{bucket}/{item['name']}", int(item["size"]), int(item["generation"]))
 
 
-def _json(reply: Reply, subject: str) -> Any:
+def _json(reply: GcsReply, subject: str) -> Any:
     try:
         return json.loads(reply.body)
     except ValueError:
-        raise StorageError(
+        raise AccessError(
             f"The reply for {subject} is not from GCS. Check endpoint_url and any proxy."
         ) from None
 
 
-def _no_bucket(bucket: str) -> StorageError:
-    return StorageError(f"There is no bucket {GS}{bucket}. Check its spelling.")
+def _no_bucket(bucket: str) -> AccessError:
+    return AccessError(f"There is no bucket {GS}{bucket}. Check its spelling.")

@@ -26,8 +26,8 @@ import google.auth.exceptions
 from gcsfs.core import GCSFileSystem  # the class that gcsfs exports also opens gRPC channels
 from gcsfs.retry import HttpError, NonRetryableError
 
-from feeds.core.errors import FeedWarning, RecipeError, nearest_names
-from feeds.storage.base import StorageError
+from feeds.core.errors import FeedWarning, RecipeError, StorageError, nearest_names
+from feeds.storage.base import AccessError
 
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 8.0
@@ -47,7 +47,7 @@ _FSSPEC_OPTIONS = {"use_listings_cache", "listings_expiry_time", "skip_instance_
 
 
 @dataclass(frozen=True)
-class Patience:
+class TimeLimits:
     """In seconds. It is fixed where a feed is opened, and travels with it to the workers."""
 
     stall: float = field(default_factory=lambda: _seconds("FEEDS_GCS_STALL", 3))
@@ -55,7 +55,7 @@ class Patience:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class GcsRequest:
     subject: str  # the gs:// URL, for errors
     path: str  # after the endpoint
     method: str = "GET"
@@ -64,7 +64,7 @@ class Request:
     data: memoryview | None = None
 
 
-class Reply(NamedTuple):
+class GcsReply(NamedTuple):
     status: int  # a success, 404, 412 or 416
     headers: Mapping[str, str]
     body: bytes
@@ -100,17 +100,17 @@ def check_options(options: Mapping[str, Any]) -> None:
         raise RecipeError(f"storage_options: gcsfs has no option {name!r}. {hint}")
 
 
-class Client:
+class GcsClient:
     """One process's connection. Its coroutines run on `loop`."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         token = options.get("token")
         if isinstance(token, str) and token.endswith(".json") and not os.path.exists(token):
-            raise StorageError(f"The key file in storage_options is not on this node. {LOGIN}")
+            raise AccessError(f"The key file in storage_options is not on this node. {LOGIN}")
         try:
             self._fs = GCSFileSystem(**{**options, "skip_instance_cache": True})
         except Exception as error:  # its text may quote the credentials
-            raise StorageError(
+            raise AccessError(
                 f"Cannot load credentials for GCS ({type(error).__name__}). {LOGIN}"
             ) from None
         self.loop: asyncio.AbstractEventLoop = self._fs.loop
@@ -120,16 +120,16 @@ class Client:
         self._warned = threading.Event()
         self._read_seconds: deque[float] = deque(maxlen=TIMED_READS)
 
-    async def send(self, request: Request, patience: Patience) -> Reply:
+    async def send(self, request: GcsRequest, limits: TimeLimits) -> GcsReply:
         """Retries with back-off. A stalled try keeps running beside the next; the first wins."""
         async with self._slots:
             is_read = "Range" in request.headers
-            stall = read_stall(self._read_seconds, patience.stall) if is_read else patience.stall
+            stall = read_stall(self._read_seconds, limits.stall) if is_read else limits.stall
             began, pause = time.monotonic(), FIRST_PAUSE
-            tries: set[asyncio.Task[Reply]] = set()
+            tries: set[asyncio.Task[GcsReply]] = set()
             progress = _Progress()
             try:
-                while (left := began + patience.deadline - time.monotonic()) > 0:
+                while (left := began + limits.deadline - time.monotonic()) > 0:
                     tries.add(asyncio.create_task(self._try(request, progress)))
                     done = await _first_done(tries, progress, min(stall, left))
                     tries -= done
@@ -152,11 +152,11 @@ class Client:
                     task.cancel()
                     task.add_done_callback(lambda task: task.cancelled() or task.exception())
         raise StorageError(
-            f"Gave up on {request.subject} after {patience.deadline:g} s: {reason}. Check the "
+            f"Gave up on {request.subject} after {limits.deadline:g} s: {reason}. Check the "
             "network and the bucket's quota, or set FEEDS_GCS_DEADLINE to wait longer."
         )
 
-    async def _try(self, request: Request, progress: _Progress) -> Reply:
+    async def _try(self, request: GcsRequest, progress: _Progress) -> GcsReply:
         params = {name: str(value) for name, value in request.params.items() if value is not None}
         if payer := self._fs.requester_pays:
             params["userProject"] = payer if isinstance(payer, str) else self._fs.project
@@ -173,9 +173,9 @@ class Client:
                 read_bufsize=READ_BUFFER,
             ) as response:
                 body = await progress.receive(response.content)
-                reply = Reply(response.status, response.headers, body)
+                reply = GcsReply(response.status, response.headers, body)
         except aiohttp.InvalidURL:
-            raise StorageError("The GCS endpoint is not a URL such as http://host:port.") from None
+            raise AccessError("The GCS endpoint is not a URL such as http://host:port.") from None
         except (aiohttp.ClientError, OSError) as error:
             raise _PassingFault(f"the connection failed ({type(error).__name__})") from None
         if reply.status in PASSING_STATUSES:
@@ -197,12 +197,10 @@ class Client:
         except (HttpError, NonRetryableError, google.auth.exceptions.GoogleAuthError) as error:
             if getattr(error.__cause__, "retryable", False):
                 raise _PassingFault("the server that renews credentials failed") from None
-            raise StorageError(
-                f"The GCS credentials have expired or are invalid. {LOGIN}"
-            ) from None
+            raise AccessError(f"The GCS credentials have expired or are invalid. {LOGIN}") from None
         return headers
 
-    def _refusal(self, request: Request, reply: Reply, authorization: str) -> StorageError:
+    def _refusal(self, request: GcsRequest, reply: GcsReply, authorization: str) -> AccessError:
         message = ""
         with suppress(ValueError, KeyError, TypeError):
             message = str(json.loads(reply.body)["error"]["message"])
@@ -219,11 +217,11 @@ class Client:
         else:
             role = "objectViewer" if request.method == "GET" else "objectUser"
             remedy = f"The account lacks permission: grant it roles/storage.{role}. {LOGIN}"
-        return StorageError(
+        return AccessError(
             f"GCS answered {reply.status} for {request.subject}: {message[:300]!r}. {remedy}"
         )
 
-    def _warn(self, request: Request, reason: str) -> None:
+    def _warn(self, request: GcsRequest, reason: str) -> None:
         if not self._warned.is_set():
             self._warned.set()
             with suppress(FeedWarning):  # even where warnings are errors, the request goes on
@@ -239,8 +237,8 @@ def read_stall(recent_seconds: Sequence[float], longest: float) -> float:
 
 
 async def _first_done(
-    tries: set[asyncio.Task[Reply]], progress: _Progress, stall: float
-) -> set[asyncio.Task[Reply]]:
+    tries: set[asyncio.Task[GcsReply]], progress: _Progress, stall: float
+) -> set[asyncio.Task[GcsReply]]:
     """The tries that ended; none if they have all stalled."""
     while True:
         before = progress.nbytes
@@ -249,7 +247,7 @@ async def _first_done(
             return done
 
 
-def _promised_bytes(reply: Reply) -> int:
+def _promised_bytes(reply: GcsReply) -> int:
     span = re.match(r"bytes (\d+)-(\d+)/", reply.headers.get("Content-Range", ""))
     return int(span[2]) + 1 - int(span[1]) if span else 0
 

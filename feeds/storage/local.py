@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from feeds.storage.base import File, Opened, Range, StorageError, Store, changed_error
+from feeds.storage.base import AccessError, File, Opened, Range, Store, changed_error
 from feeds.storage.ranges import coalesced
 
 THREADS = 16
@@ -91,7 +91,7 @@ class _OpenedFile(Opened):
             try:
                 self._source = pa.OSFile(os.fsencode(file.path))
             except FileNotFoundError:
-                raise StorageError(
+                raise AccessError(
                     f"{changed_error(file)} On a cluster, a local path must be on a disk that "
                     "every node shares."
                 ) from None
@@ -121,7 +121,7 @@ def _explained(verb: str, path: str) -> Iterator[None]:
         yield
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
-        raise StorageError(f"Cannot {verb} {path}: {reason}.") from None
+        raise AccessError(f"Cannot {verb} {path}: {reason}.") from None
 
 
 def _stat(path: str) -> File | None:

@@ -12,23 +12,40 @@ from feeds.storage.cache import DiskCache
 from feeds.storage.local import LocalStore
 
 GS = "gs://"
+# pathlib makes "gs:/bucket" of a URL. Under any other name, "run:/a" is a local path.
+_KNOWN_SCHEMES = "gs|gcs|file|s3|s3a|az|azure|abfs|abfss|hdfs|hf|http|https|tiledb|mem"
+_URL = re.compile(rf"(?:([a-z][\w+.-]*)://|({_KNOWN_SCHEMES}):/)(.*)", re.DOTALL | re.IGNORECASE)
 
 
-def full_path(given: object, call: str) -> str:
-    """An absolute path or a gs:// URL, with no slash at the end."""
+def full_path(given: object, call: str, *, any_scheme: bool = False) -> str:
+    """An absolute path or a gs:// URL, with no slash at the end. Every place is parsed here.
+
+    With `any_scheme`, other URLs pass too, for a library that has its own way to reach them.
+    """
     if not isinstance(given, str | os.PathLike) or not (path := os.fsdecode(given)):
         raise RecipeError(f"{call} takes a path or a gs:// URL, not {given!r}.")
-    # pathlib makes "gs:/bucket" of a URL.
-    if url := re.fullmatch(r"(?:gs|gcs)://?([^/]*)(.*)", path, re.DOTALL | re.IGNORECASE):
-        if not re.fullmatch(r"[\w.-]+", url[1]):
+    url = _URL.fullmatch(path)
+    scheme, rest = ((url[1] or url[2]).lower(), url[3]) if url else ("", path)
+    if url and scheme == "file":
+        rest = re.sub(r"(?i)^localhost(?=/)", "", rest) if url[1] else f"/{rest}"
+        scheme, rest = "", unquote(rest, errors="surrogateescape")
+    if "\0" in rest:
+        raise RecipeError(f"{call}: a path cannot hold a NUL character.")
+    if not scheme:
+        return os.path.abspath(os.path.expanduser(rest))
+    if scheme in ("gs", "gcs"):
+        if not re.fullmatch(r"[\w.-]+", rest.partition("/")[0]):
             raise RecipeError(f"{call}: a URL begins with a bucket's name, as in gs://bucket/data.")
-        return f"{GS}{url[1]}{url[2].rstrip('/')}"
-    if path.startswith("file://"):
-        path = unquote(path.removeprefix("file://"))
-    elif scheme := re.match(r"([A-Za-z][\w+.-]*)://", path):
+        return GS + rest.rstrip("/")
+    if not any_scheme:
         # The rest of the URL is left out, as it may be signed.
-        raise RecipeError(f"{call} takes local paths and gs:// URLs, not {scheme[0]} ones.")
-    return os.path.abspath(os.path.expanduser(path))
+        raise RecipeError(f"{call} takes local paths and gs:// URLs, not {scheme}:// ones.")
+    return f"{scheme}://{rest.rstrip('/')}"
+
+
+def is_url(path: str) -> bool:
+    """Whether a path from `full_path` is anywhere but on a disk."""
+    return _URL.match(path) is not None
 
 
 def joined(folder: str, name: str) -> str:
@@ -37,9 +54,9 @@ def joined(folder: str, name: str) -> str:
 
 def split(path: str) -> tuple[str, list[str]]:
     """The disk's root or the bucket, and the names below it."""
-    if path.startswith(GS):
-        bucket, *names = path.removeprefix(GS).split("/")
-        return GS + bucket, names
+    if is_url(path):
+        scheme, _, bucket, *names = path.split("/")
+        return f"{scheme}//{bucket}", names
     return "/", [name for name in path.split("/") if name]
 
 
@@ -60,7 +77,7 @@ class Stores:
         self._remote: Store | None = None
 
     def __getitem__(self, path: str) -> Store:
-        if not path.startswith(GS):
+        if not is_url(path):
             return self._local
         if self._remote is None:
             from feeds.storage.gcs import GcsStore

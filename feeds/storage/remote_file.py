@@ -8,7 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from feeds.storage.base import Opened, Range, StorageError
+from feeds.core.errors import DataError
+from feeds.storage.base import Opened, Range
 from feeds.storage.ranges import blocks, coalesced
 
 REQUEST_BYTES = 8 << 20
@@ -29,7 +30,7 @@ class RemoteFile(Opened):
         self, size: int, parts: Sequence[Sequence[Range]], fetch: Fetch, *, streamed: bool
     ) -> None:
         self._size, self._fetch, self._position = size, fetch, 0
-        self._failure: StorageError | None = None
+        self._failure: DataError | None = None
         self._fetches: dict[Range, tuple[Future[list[Any]], int]] = {}
         self._next: dict[Range, Range] = {}
         self._previous: dict[Range, Range] = {}
@@ -67,7 +68,7 @@ class RemoteFile(Opened):
             while self._position < stop:
                 pieces.append(self._piece(self._position, stop))
                 self._position += len(pieces[-1])
-        except StorageError as error:  # pyarrow may pass it on as an error of its own
+        except DataError as error:  # pyarrow may pass it on as an error of its own
             self._failure = error
             raise
         return pieces[0] if len(pieces) == 1 else b"".join(pieces)

@@ -12,6 +12,7 @@ from pyarrow.fs import FileType
 
 from feeds.core.errors import RecipeError, StateError
 from feeds.loader.making import in_ray_train
+from feeds.storage.places import full_path
 from feeds.train import folder
 
 
@@ -48,10 +49,7 @@ def load(
     """
     folder.check_things(things, "load_state_dict")
     if isinstance(source, str | os.PathLike) and not isinstance(source, ray.train.Checkpoint):
-        path = os.fspath(source)
-        source = ray.train.Checkpoint(
-            path if "://" in path else str(Path(path).expanduser().resolve())
-        )
+        source = ray.train.Checkpoint(full_path(source, "load()", any_scheme=True))
     if not isinstance(source, ray.train.Checkpoint):
         raise RecipeError(f"load() takes a ray.train.Checkpoint or its folder, not {source!r}.")
     filesystem: Any = source.filesystem
