@@ -8,7 +8,7 @@ from typing import Any, Literal
 from feeds.api.feed import Feed
 from feeds.core.errors import FeedWarning, RecipeError, one_of, whole_number
 from feeds.core.schema import column_names
-from feeds.formats.parquet.catalog import Choices
+from feeds.formats.parquet.catalog import ParquetOptions
 from feeds.formats.parquet.filters import as_expression
 from feeds.formats.parquet.source import ParquetSource
 from feeds.recipe.recipe import Recipe
@@ -42,7 +42,7 @@ def read_parquet(
     given: list[Any] = list(paths) if is_many else [paths]  # type: ignore[arg-type]
     if not given:
         raise RecipeError("read_parquet needs a path, and was given an empty list.")
-    choices = Choices(
+    options = ParquetOptions(
         columns=None if columns is None else column_names(columns, "read_parquet"),
         filter=None if filter is None else as_expression(filter),
         skips_bad_files=on_bad_file == "skip",
@@ -50,7 +50,7 @@ def read_parquet(
     source = ParquetSource(
         [full_path(path, "read_parquet") for path in given],
         Stores(storage_options, _cache(cache, whole_number("cache_bytes", cache_bytes))),
-        choices,
+        options,
         None if snapshot is None else full_path(snapshot, "snapshot"),
     )
     for text in source.warnings():

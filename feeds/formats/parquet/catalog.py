@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 
 from feeds.core.errors import DataError, FeedError
 from feeds.formats.parquet import pruning
-from feeds.formats.parquet.columns import Column, is_chosen, unite
+from feeds.formats.parquet.chunk_records import check_records
+from feeds.formats.parquet.columns import UnitedColumn, is_chosen, unite
+from feeds.formats.parquet.file_schema import FileSchema
 from feeds.formats.parquet.filters import RowFilter, bind, mentioned
 from feeds.formats.parquet.footer import FORMAT_ERRORS, BadFile, Footer, one_line, read_footers
-from feeds.formats.parquet.layout import Layout
 from feeds.formats.parquet.listing import Listing
 from feeds.formats.parquet.partitions import Partitions, Values, find_partitions
-from feeds.formats.parquet.probe import check_records
 from feeds.order.arrays import Array
 from feeds.storage.base import File, Range
 from feeds.storage.places import Stores
@@ -29,7 +29,7 @@ BAD_FILES = "unreadable files"
 MAX_SPREAD = 1.1
 
 
-class Pinned(NamedTuple):
+class CatalogFile(NamedTuple):
     """What a task needs to know of a file."""
 
     file: File
@@ -39,7 +39,7 @@ class Pinned(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class ParquetOptions:
     columns: tuple[str, ...] | None
     filter: pc.Expression | None
     skips_bad_files: bool
@@ -47,9 +47,9 @@ class Choices:
 
 @dataclass
 class Catalog:
-    files: list[Pinned] = field(default_factory=list)
+    files: list[CatalogFile] = field(default_factory=list)
     chunks: Array = field(default_factory=lambda: np.zeros((0, 6), np.int64))  # see _chunks_of
-    columns: dict[str, Column] = field(default_factory=dict)
+    columns: dict[str, UnitedColumn] = field(default_factory=dict)
     row_filter: RowFilter | None = None
     dropped: Counter[str] = field(default_factory=Counter)
     bad: list[BadFile] = field(default_factory=list)
@@ -57,18 +57,20 @@ class Catalog:
     metadata: dict[str, str] = field(default_factory=dict)
 
 
-def build_catalog(listing: Listing, stores: Stores, choices: Choices, skipped: set[str]) -> Catalog:
+def build_catalog(
+    listing: Listing, stores: Stores, options: ParquetOptions, skipped: set[str]
+) -> Catalog:
     """`skipped` are the paths that an earlier opening found bad; they may be whole by now."""
     partitions = find_partitions(listing, [file.path for file in listing.files])
     files = [file for file in listing.files if file.path not in skipped]
     keys = list(partitions.types)
     while True:
         kept = files
-        if choices.filter is not None and keys:
-            kept = _in_matching_folders(files, stores, choices.filter, partitions, keys)
+        if options.filter is not None and keys:
+            kept = _in_matching_folders(files, stores, options.filter, partitions, keys)
         # With no folder left, a file still has to tell the columns.
         sample = [] if kept else [footer.file for footer in _first_footer(files, stores)]
-        builder = _Builder(listing, choices, partitions)
+        builder = _CatalogBuilder(listing, options, partitions)
         builder.read(kept or sample, stores)
         # A file's own column wins over its folder's, so those keys can rule nothing out.
         stored = [key for key in keys if key in builder.stored_names()]
@@ -86,14 +88,14 @@ def build_catalog(listing: Listing, stores: Stores, choices: Choices, skipped: s
     return catalog
 
 
-class _Builder:
+class _CatalogBuilder:
     """Keeps a few numbers of each footer, and not the footer."""
 
-    def __init__(self, listing: Listing, choices: Choices, partitions: Partitions) -> None:
-        self._listing, self._choices, self._partitions = listing, choices, partitions
+    def __init__(self, listing: Listing, options: ParquetOptions, partitions: Partitions) -> None:
+        self._listing, self._options, self._partitions = listing, options, partitions
         self._catalog = Catalog()
         self._chunks: list[Array] = []
-        self._kinds: dict[tuple[Layout, tuple[str, ...]], _Kind] = {}
+        self._families: dict[tuple[FileSchema, tuple[str, ...]], _FileFamily] = {}
 
     def read(self, files: Sequence[File], stores: Stores) -> None:
         catalog = self._catalog
@@ -102,13 +104,13 @@ class _Builder:
                 bad = footer if isinstance(footer, BadFile) else self._add(footer)
                 if bad and not bad.is_parquet and bad.path in self._listing.unsure:
                     catalog.foreign.append(bad.path)
-                elif bad and self._choices.skips_bad_files:
+                elif bad and self._options.skips_bad_files:
                     catalog.bad.append(bad)
                 elif bad:
                     raise DataError(f'{bad} Replace it, or leave it out with on_bad_file="skip".')
 
     def stored_names(self) -> set[str]:
-        return {name for layout, _ in self._kinds for name in layout.leaves}
+        return {name for stored, _ in self._families for name in stored.leaves}
 
     def finish(self) -> Catalog:
         catalog = self._catalog
@@ -116,10 +118,10 @@ class _Builder:
             others = [*map(str, catalog.bad), *(f"{path} is not one." for path in catalog.foreign)]
             where = self._listing.root or "the paths given"
             raise DataError(f"There is no readable Parquet file in {where}. {' '.join(others[:3])}")
-        catalog.columns = unite(kind.example for kind in self._kinds.values())
+        catalog.columns = unite(family.example for family in self._families.values())
         catalog.chunks = np.concatenate(self._chunks)
-        if self._choices.filter is not None:
-            catalog.row_filter = bind(self._choices.filter, catalog.columns)
+        if self._options.filter is not None:
+            catalog.row_filter = bind(self._options.filter, catalog.columns)
             # Folders alone decide a filter that reads no stored column.
             paths = catalog.row_filter.paths.keys()
             if paths and not paths & self.stored_names() and self._folders_decide(catalog):
@@ -141,46 +143,48 @@ class _Builder:
 
     def _add(self, footer: Footer) -> BadFile | None:
         catalog, partition = self._catalog, self._partitions.values[footer.file.path]
-        key = (footer.layout, tuple(partition))
-        kind = self._kinds.get(key) or _Kind(footer, partition, self._partitions, self._choices)
+        key = (footer.schema, tuple(partition))
+        family = self._families.get(key) or _FileFamily(
+            footer, partition, self._partitions, self._options
+        )
         try:
-            check_records(footer.metadata, footer.file.size, kind.read_columns)
-            chunks = _chunks_of(footer, len(catalog.files), kind.read_columns)
+            check_records(footer.metadata, footer.file.size, family.read_columns)
+            chunks = _chunks_of(footer, len(catalog.files), family.read_columns)
         except BadFile as bad:
             return bad
         except FORMAT_ERRORS as error:
             return BadFile(footer.file.path, f"its footer is unreadable ({one_line(error)})")
-        possible = kind.may_match(footer, partition, chunks[:, 1].tolist())
+        possible = family.may_match(footer, partition, chunks[:, 1].tolist())
         catalog.dropped[FILTERED_ROWS] += int(chunks[~possible, 2].sum())
         if not catalog.files:
             catalog.metadata = _metadata(footer)
-        self._kinds[key] = kind
+        self._families[key] = family
         self._chunks.append(chunks[possible])
-        catalog.files.append(Pinned(footer.file, footer.length, footer.digest, partition))
+        catalog.files.append(CatalogFile(footer.file, footer.length, footer.digest, partition))
         return None
 
 
-class _Kind:
+class _FileFamily:
     """What files with one schema and the same folder keys have in common."""
 
     def __init__(
-        self, footer: Footer, partition: Values, partitions: Partitions, choices: Choices
+        self, footer: Footer, partition: Values, partitions: Partitions, options: ParquetOptions
     ) -> None:
-        leaves = footer.layout.leaves
+        leaves = footer.schema.leaves
         self._keys = [key for key in partitions.types if key not in leaves]
         keys = {key: partitions.types[key] for key in partition}
-        self.example = (footer.layout, keys, footer.file.path)
-        self._columns = unite([(footer.layout, partitions.types, "")])
+        self.example = (footer.schema, keys, footer.file.path)
+        self._columns = unite([(footer.schema, partitions.types, "")])
         self._filter = None
-        if choices.filter is not None:
+        if options.filter is not None:
             with suppress(FeedError):  # it may name a column that only other files have
-                self._filter = bind(choices.filter, self._columns)
-        filtered = self._filter.paths if self._filter else mentioned(choices.filter, self._columns)
+                self._filter = bind(options.filter, self._columns)
+        filtered = self._filter.paths if self._filter else mentioned(options.filter, self._columns)
         self.read_columns = [
             index
             for name, leaf in leaves.items()
             if leaf.plain is not None
-            and (is_chosen(name, leaf.path, choices.columns) or name in filtered)
+            and (is_chosen(name, leaf.path, options.columns) or name in filtered)
             for index in leaf.columns
         ]
 
@@ -235,13 +239,13 @@ def _in_matching_folders(
 
 def _guessed_columns(
     files: list[File], stores: Stores, keys: Mapping[str, pa.DataType]
-) -> Iterator[dict[str, Column]]:
+) -> Iterator[dict[str, UnitedColumn]]:
     """The folders' columns; for a filter that needs more, with those of the last or first file."""
-    own = {key: Column((key,), kind) for key, kind in keys.items()}
+    own = {key: UnitedColumn((key,), kind) for key, kind in keys.items()}
     yield own
     for order in (files[::-1], files):
         for footer in _first_footer(order, stores):
-            yield unite([(footer.layout, {}, "")]) | own
+            yield unite([(footer.schema, {}, "")]) | own
 
 
 def _first_footer(files: Sequence[File], stores: Stores) -> list[Footer]:

@@ -9,14 +9,14 @@ import pyarrow as pa
 from feeds.columns.arrow import field_of, twice_problem, type_problem
 from feeds.core.errors import DataError
 from feeds.core.schema import Field, Schema, require_columns
-from feeds.formats.parquet.layout import Layout
+from feeds.formats.parquet.file_schema import FileSchema
 from feeds.formats.parquet.widening import wider
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 @dataclass
-class Column:
+class UnitedColumn:
     """A column over all files."""
 
     path: tuple[str, ...]
@@ -41,24 +41,26 @@ class Column:
         self.stored_as[kind] = file
 
 
-def unite(kinds: Iterable[tuple[Layout, Mapping[str, pa.DataType], str]]) -> dict[str, Column]:
-    """The columns of some kinds of file: each a layout, its folders' keys, and an example."""
+def unite(
+    kinds: Iterable[tuple[FileSchema, Mapping[str, pa.DataType], str]],
+) -> dict[str, UnitedColumn]:
+    """The columns of some kinds of file: each a schema, its folders' keys, and an example."""
     examples = list(kinds)
-    columns: dict[str, Column] = {}
-    for layout, _, file in examples:
-        for name, leaf in layout.leaves.items():
-            column = columns.setdefault(name, Column(leaf.path))
-            if name in layout.repeated_names:
+    columns: dict[str, UnitedColumn] = {}
+    for stored, _, file in examples:
+        for name, leaf in stored.leaves.items():
+            column = columns.setdefault(name, UnitedColumn(leaf.path))
+            if name in stored.repeated_names:
                 column.problem = column.problem or twice_problem(name, file)
             elif leaf.plain is None:
                 column.problem = column.problem or type_problem(name, leaf.kind, file)
             else:
                 column.add(leaf.plain, file)
-    for layout, keys, file in examples:
-        for name in (name for name in keys if name not in layout.leaves):
-            columns.setdefault(name, Column((name,))).add(keys[name], file)
-    for layout, keys, file in examples:
-        for name in columns.keys() - layout.leaves.keys() - keys.keys():
+    for stored, keys, file in examples:
+        for name in (name for name in keys if name not in stored.leaves):
+            columns.setdefault(name, UnitedColumn((name,))).add(keys[name], file)
+    for stored, keys, file in examples:
+        for name in columns.keys() - stored.leaves.keys() - keys.keys():
             columns[name].absent_from = columns[name].absent_from or file
     # A struct that is all null in one file has no fields there.
     structs = {".".join(c.path[:end]) for c in columns.values() for end in range(1, len(c.path))}
@@ -71,7 +73,7 @@ def is_chosen(name: str, path: Sequence[str], chosen: Sequence[str] | None) -> b
     return any(".".join(path[:end]) in chosen for end in range(1, len(path) + 1))
 
 
-def chosen_schema(columns: dict[str, Column], chosen: Sequence[str] | None) -> Schema:
+def chosen_schema(columns: dict[str, UnitedColumn], chosen: Sequence[str] | None) -> Schema:
     """In the order of `chosen`, where a struct's name stands for its fields."""
     fields = {
         name: Field("", problem=column.problem) if column.problem else field_of(column.kind)
@@ -97,7 +99,7 @@ def type_name(plain: pa.DataType) -> str:
     return str(plain).replace("large_", "").replace("item: ", "")
 
 
-def _is_null(column: Column) -> bool:
+def _is_null(column: UnitedColumn) -> bool:
     kind = column.kind
     while pa.types.is_large_list(kind):
         kind = kind.value_type

@@ -9,28 +9,28 @@ from feeds.columns.arrow import column_from_arrow, one_array
 from feeds.columns.leaves import leaf_arrays, leaf_types
 from feeds.columns.rows import Rows
 from feeds.core.errors import DataError
-from feeds.formats.parquet.catalog import Pinned
+from feeds.formats.parquet.catalog import CatalogFile
 from feeds.formats.parquet.columns import type_name
+from feeds.formats.parquet.file_schema import FileSchema, cell_type
 from feeds.formats.parquet.filters import RowFilter, describe
 from feeds.formats.parquet.footer import one_line
-from feeds.formats.parquet.layout import Layout, cell_type
 from feeds.formats.parquet.widening import widened
 from feeds.order.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Wanted:
+class WantedColumns:
     names: tuple[str, ...]
     kinds: Mapping[str, pa.DataType]  # of those, and of the columns that only the filter reads
     row_filter: RowFilter | None
 
 
 class Decoder:
-    """Decides once per layout what each column needs, so that most need nothing per file."""
+    """Decides once per schema what each column needs, so that most need nothing per file."""
 
-    def __init__(self, layout: Layout, wanted: Wanted) -> None:
+    def __init__(self, schema: FileSchema, wanted: WantedColumns) -> None:
         self._wanted = wanted
-        leaves = {name: leaf for name, leaf in layout.leaves.items() if name in wanted.kinds}
+        leaves = {name: leaf for name, leaf in schema.leaves.items() if name in wanted.kinds}
         filtered = wanted.row_filter.paths if wanted.row_filter else {}
         self.filters = wanted.row_filter is not None
         self.columns = [index for leaf in leaves.values() for index in leaf.columns]
@@ -51,15 +51,17 @@ class Decoder:
             for leaf in leaves.values()
         )
 
-    def rows(self, table: pa.Table | None, count: int, pinned: Pinned) -> tuple[Rows, Array | None]:
+    def rows(
+        self, table: pa.Table | None, count: int, entry: CatalogFile
+    ) -> tuple[Rows, Array | None]:
         """The rows that the filter keeps, and their numbers if there is a filter."""
-        wanted, path = self._wanted, pinned.file.path
+        wanted, path = self._wanted, entry.file.path
         arrays = {} if table is None else dict(self._leaves(table))
         try:
             for name in self._strings:
                 arrays[name].validate(full=True)
             for name in self._absent:
-                value = pinned.partition.get(name)
+                value = entry.partition.get(name)
                 arrays[name] = widened(pa.repeat(pa.scalar(value), count), wanted.kinds[name])
             for name in self._widened:
                 arrays[name] = widened(arrays[name], wanted.kinds[name])

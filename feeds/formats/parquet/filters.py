@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from pyarrow import acero
 
 from feeds.core.errors import DataError, RecipeError, nearest_names
-from feeds.formats.parquet.columns import Column
+from feeds.formats.parquet.columns import UnitedColumn
 from feeds.formats.parquet.footer import one_line
 from feeds.order.arrays import Array
 
@@ -57,7 +57,9 @@ def as_expression(given: object) -> pc.Expression:
     )
 
 
-def mentioned(expression: pc.Expression | None, columns: Mapping[str, Column]) -> dict[str, Column]:
+def mentioned(
+    expression: pc.Expression | None, columns: Mapping[str, UnitedColumn]
+) -> dict[str, UnitedColumn]:
     """The columns that the expression reads, and maybe a few more."""
     if expression is None:
         return {}
@@ -65,7 +67,7 @@ def mentioned(expression: pc.Expression | None, columns: Mapping[str, Column]) -
     return {n: c for n, c in columns.items() if n in text or f"Name({c.path[-1]})" in text}
 
 
-def bind(expression: pc.Expression, columns: Mapping[str, Column]) -> RowFilter:
+def bind(expression: pc.Expression, columns: Mapping[str, UnitedColumn]) -> RowFilter:
     """Finds the columns that the expression reads, as those that it fails without."""
     text = str(expression)
     for name in re.findall(r"is_(?:null|valid)\(([^,()]+)[,)]", text):

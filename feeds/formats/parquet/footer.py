@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from feeds.core.errors import DataError
-from feeds.formats.parquet.layout import Layout, layout_of
-from feeds.formats.parquet.probe import statistics_of
+from feeds.formats.parquet.chunk_records import statistics_of
+from feeds.formats.parquet.file_schema import FileSchema, file_schema_of
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, Range
 from feeds.storage.places import Stores
@@ -38,7 +38,7 @@ class BadFile(DataError):
         return f"Cannot read {self.path}: {self.reason}."
 
 
-class Group(NamedTuple):
+class RowGroup(NamedTuple):
     """Some columns of a row group."""
 
     rows: int
@@ -52,13 +52,13 @@ class Footer:
     length: int  # with the trailer
     digest: str
     metadata: pq.FileMetaData
-    layout: Layout
+    schema: FileSchema
 
-    def group(self, number: int, columns: Iterable[int]) -> Group:
+    def group(self, number: int, columns: Iterable[int]) -> RowGroup:
         """Raises BadFile where the sizes cannot be true. `check_records` must have passed."""
         group = self.metadata.row_group(number)
         rows, nbytes, ranges = group.num_rows, 0, []
-        if not 0 <= rows <= MAX_GROUP_ROWS or group.num_columns != len(self.layout.cell_bytes):
+        if not 0 <= rows <= MAX_GROUP_ROWS or group.num_columns != len(self.schema.cell_bytes):
             raise self._absurd(number, f"{rows:,} rows in {group.num_columns} columns")
         for index in columns if rows else ():
             column = group.column(index)
@@ -71,10 +71,10 @@ class Footer:
             if cells < rows:
                 raise self._absurd(number, f"{rows:,} rows for {cells:,} values")
             ranges.append((start, stop))
-            nbytes += cells * self.layout.cell_bytes[index] or self._text_bytes(index, column)
+            nbytes += cells * self.schema.cell_bytes[index] or self._text_bytes(index, column)
         if nbytes > MAX_GROUP_BYTES:
             raise self._absurd(number, f"{nbytes:,} bytes")
-        return Group(rows, nbytes, ranges)
+        return RowGroup(rows, nbytes, ranges)
 
     def _text_bytes(self, index: int, column: pq.ColumnChunkMetaData) -> int:
         # A dictionary hides how long the values are; the least and the greatest give a hint.
@@ -108,12 +108,12 @@ def parse_footer(file: File, data: Any) -> Footer:
     """`data` is the footer and the trailer."""
     try:
         reader = open_reader(pa.BufferReader(data))
-        layout = layout_of(reader.schema_arrow)
-        if len(layout.cell_bytes) != reader.metadata.num_columns:
+        stored = file_schema_of(reader.schema_arrow)
+        if len(stored.cell_bytes) != reader.metadata.num_columns:
             raise ValueError("its two schemas differ")
     except FORMAT_ERRORS as error:
         raise BadFile(file.path, f"its footer is unreadable ({one_line(error)})") from None
-    return Footer(file, len(data), digest_of(data), reader.metadata, layout)
+    return Footer(file, len(data), digest_of(data), reader.metadata, stored)
 
 
 def read_footers(files: Sequence[File], stores: Stores) -> Generator[Footer | BadFile, None, None]:

@@ -12,12 +12,12 @@ import pyarrow.dataset as ds
 import pyarrow.fs
 import pyarrow.parquet as pq
 
-from feeds.formats.parquet.columns import Column
+from feeds.formats.parquet.chunk_records import statistics_of
+from feeds.formats.parquet.columns import UnitedColumn
+from feeds.formats.parquet.file_schema import StoredLeaf
 from feeds.formats.parquet.filters import RowFilter
 from feeds.formats.parquet.footer import FORMAT_ERRORS, Footer
-from feeds.formats.parquet.layout import Stored
 from feeds.formats.parquet.partitions import Values
-from feeds.formats.parquet.probe import statistics_of
 
 types = pa.types
 MAX_CASES = 16
@@ -27,7 +27,7 @@ Cases = list[pc.Expression]
 
 
 def folder_cases(
-    row_filter: RowFilter, columns: Mapping[str, Column], values: Values, keys: Sequence[str]
+    row_filter: RowFilter, columns: Mapping[str, UnitedColumn], values: Values, keys: Sequence[str]
 ) -> list[Cases]:
     known = []
     for key in (key for key in keys if key in row_filter.paths):
@@ -37,11 +37,11 @@ def folder_cases(
 
 
 def group_cases(
-    row_filter: RowFilter, columns: Mapping[str, Column], footer: Footer, number: int
+    row_filter: RowFilter, columns: Mapping[str, UnitedColumn], footer: Footer, number: int
 ) -> list[Cases]:
     group, known = footer.metadata.row_group(number), []
     for name, path in row_filter.paths.items():
-        leaf = footer.layout.leaves.get(name)
+        leaf = footer.schema.leaves.get(name)
         if leaf and _has_usable_statistics(leaf):
             try:
                 stored = group.column(leaf.columns[0])
@@ -55,7 +55,7 @@ def group_cases(
 
 
 def may_match(
-    row_filter: RowFilter, columns: Mapping[str, Column], places: Sequence[list[Cases]]
+    row_filter: RowFilter, columns: Mapping[str, UnitedColumn], places: Sequence[list[Cases]]
 ) -> list[bool]:
     """For each place, whether the filter may be true given what is known of its columns.
 
@@ -79,13 +79,13 @@ def may_match(
     return [number in possible for number in range(len(places))]
 
 
-def _has_usable_statistics(leaf: Stored) -> bool:
+def _has_usable_statistics(leaf: StoredLeaf) -> bool:
     kind = leaf.plain
     return kind is not None and not types.is_nested(kind) and not types.is_float16(kind)
 
 
 def _cases(
-    field: pc.Expression, statistics: pq.Statistics, rows: int, leaf: Stored, kind: pa.DataType
+    field: pc.Expression, statistics: pq.Statistics, rows: int, leaf: StoredLeaf, kind: pa.DataType
 ) -> Cases:
     if statistics.has_null_count and statistics.null_count == rows:
         return [field.is_null()]
@@ -110,7 +110,7 @@ def _cases(
     return cases
 
 
-def _instant(raw: int, statistics: pq.Statistics, leaf: Stored) -> pa.Scalar:
+def _instant(raw: int, statistics: pq.Statistics, leaf: StoredLeaf) -> pa.Scalar:
     if types.is_date32(leaf.plain):
         return pa.scalar(raw, pa.date32())
     stored = statistics.logical_type.to_json()
@@ -118,5 +118,5 @@ def _instant(raw: int, statistics: pq.Statistics, leaf: Stored) -> pa.Scalar:
     return pa.scalar(raw, pa.timestamp(unit, getattr(leaf.plain, "tz", None)))
 
 
-def _scalar(value: object, column: Column) -> pa.Scalar:
+def _scalar(value: object, column: UnitedColumn) -> pa.Scalar:
     return pa.scalar(value).cast(column.kind)

@@ -14,17 +14,17 @@ import pyarrow as pa
 from feeds.columns.rows import Rows
 from feeds.core.errors import DataError
 from feeds.core.tally import Tally
-from feeds.formats.parquet.catalog import FILTERED_ROWS, Pinned
-from feeds.formats.parquet.decoding import Decoder, Wanted
+from feeds.formats.parquet.catalog import FILTERED_ROWS, CatalogFile
+from feeds.formats.parquet.decoding import Decoder, WantedColumns
+from feeds.formats.parquet.file_schema import FileSchema
 from feeds.formats.parquet.footer import (
     FORMAT_ERRORS,
     Footer,
-    Group,
+    RowGroup,
     one_line,
     open_reader,
 )
 from feeds.formats.parquet.footer_cache import FOOTERS
-from feeds.formats.parquet.layout import Layout
 from feeds.storage.ahead import made_ahead
 from feeds.storage.base import Opened
 from feeds.storage.places import Stores
@@ -37,62 +37,62 @@ BUFFER_BYTES = 64 << 10
 AHEAD_BYTES, AHEAD_READS = 64 << 20, 48
 
 
-class Part(NamedTuple):
+class GroupSpan(NamedTuple):
     """A span, as a row group of one of the reader's files."""
 
     file: int
     group: int
     limit: int | None
-    known: Group | None  # if the manifest tells the bytes, they need not wait for the footer
+    known: RowGroup | None  # if the manifest tells the bytes, they need not wait for the footer
 
 
-class _File:
+class _PendingFile:
     """A file whose footer is on its way."""
 
     def __init__(
-        self, pinned: Pinned, stores: Stores, decoder_for: Callable[[Layout], Decoder]
+        self, entry: CatalogFile, stores: Stores, decoder_for: Callable[[FileSchema], Decoder]
     ) -> None:
-        self.pinned, self._decoder_for = pinned, decoder_for
-        file = pinned.file
-        start = file.size - pinned.footer_length
-        self._found: Footer | Future[Any] = FOOTERS.get(pinned) or stores[file.path].fetch(
+        self.entry, self._decoder_for = entry, decoder_for
+        file = entry.file
+        start = file.size - entry.footer_length
+        self._found: Footer | Future[Any] = FOOTERS.get(entry) or stores[file.path].fetch(
             file, start, file.size, keep=True
         )
 
     @property
     def footer(self) -> Footer:
         if isinstance(self._found, Future):
-            self._found = FOOTERS.add(self.pinned, self._found.result())
+            self._found = FOOTERS.add(self.entry, self._found.result())
         return self._found
 
     @property
     def decoder(self) -> Decoder:
-        return self._decoder_for(self.footer.layout)
+        return self._decoder_for(self.footer.schema)
 
-    def group(self, part: Part) -> Group:
-        if part.known and part.limit is None and part.known.nbytes <= STREAMED_BYTES:
-            return part.known
-        return self.footer.group(part.group, self.decoder.columns)
+    def group(self, span: GroupSpan) -> RowGroup:
+        if span.known and span.limit is None and span.known.nbytes <= STREAMED_BYTES:
+            return span.known
+        return self.footer.group(span.group, self.decoder.columns)
 
 
 @dataclass
-class _Read:
+class _FileRead:
     """Row groups of one file that are decoded in one call, or one that is decoded in pieces."""
 
-    file: _File
+    file: _PendingFile
     first_span: int
     limit: int | None
-    groups: dict[int, Group] = field(default_factory=dict)
+    groups: dict[int, RowGroup] = field(default_factory=dict)
     nbytes: int = 0
     stored_bytes: int = 0
 
-    def add(self, number: int, group: Group) -> None:
+    def add(self, number: int, group: RowGroup) -> None:
         self.groups[number] = group
         self.nbytes += group.nbytes
         self.stored_bytes += sum(stop - start for start, stop in group.ranges)
 
-    def has_room(self, part: Part, group: Group) -> bool:
-        is_whole = self.limit is None and part.limit is None and part.group not in self.groups
+    def has_room(self, span: GroupSpan, group: RowGroup) -> bool:
+        is_whole = self.limit is None and span.limit is None and span.group not in self.groups
         return is_whole and self.nbytes + group.nbytes <= JOINED_BYTES
 
     @property
@@ -105,20 +105,20 @@ class _Read:
 
 
 @dataclass(frozen=True, eq=False)
-class PoolReader:
-    files: list[Pinned]
-    parts: list[Part]
-    wanted: Wanted
+class RowGroupReader:
+    files: list[CatalogFile]
+    spans: list[GroupSpan]
+    wanted: WantedColumns
     stores: Stores = field(repr=False)
 
     def __call__(self, tally: Tally) -> Iterator[tuple[int, Rows]]:
-        started: deque[tuple[_Read, Opened]] = deque()
+        started: deque[tuple[_FileRead, Opened]] = deque()
         try:
             for read in self._reads():
                 while started and _is_full(started, read):
                     yield from _finish(started, tally)
-                file, parts = read.file.pinned.file, [g.ranges for g in read.groups.values()]
-                opened = self.stores[file.path].open(file, parts, streamed=read.is_streamed)
+                file, ranges = read.file.entry.file, [g.ranges for g in read.groups.values()]
+                opened = self.stores[file.path].open(file, ranges, streamed=read.is_streamed)
                 started.append((read, opened))
             while started:
                 yield from _finish(started, tally)
@@ -126,31 +126,31 @@ class PoolReader:
             for _, opened in started:
                 opened.close()
 
-    def _reads(self) -> Iterator[_Read]:
-        decoder_for = cache(lambda layout: Decoder(layout, self.wanted))
+    def _reads(self) -> Iterator[_FileRead]:
+        decoder_for = cache(lambda schema: Decoder(schema, self.wanted))
         runs = (
-            (_File(self.files[number], self.stores, decoder_for), list(run))
-            for number, run in groupby(enumerate(self.parts), lambda span: span[1].file)
+            (_PendingFile(self.files[number], self.stores, decoder_for), list(run))
+            for number, run in groupby(enumerate(self.spans), lambda pair: pair[1].file)
         )
-        for file, spans in made_ahead(runs):
+        for file, run in made_ahead(runs):
             read = None
-            for span, part in spans:
-                group = file.group(part)
-                if read and not read.has_room(part, group):
+            for index, span in run:
+                group = file.group(span)
+                if read and not read.has_room(span, group):
                     yield read
                     read = None
-                read = read or _Read(file, span, part.limit)
-                read.add(part.group, group)
+                read = read or _FileRead(file, index, span.limit)
+                read.add(span.group, group)
             if read:
                 yield read
 
 
-def _is_full(started: deque[tuple[_Read, Opened]], following: _Read) -> bool:
+def _is_full(started: deque[tuple[_FileRead, Opened]], following: _FileRead) -> bool:
     reads = [*(read for read, _ in started), following]
     return len(reads) > AHEAD_READS or sum(read.stored_bytes for read in reads) > AHEAD_BYTES
 
 
-def _finish(started: deque[tuple[_Read, Opened]], tally: Tally) -> Iterator[tuple[int, Rows]]:
+def _finish(started: deque[tuple[_FileRead, Opened]], tally: Tally) -> Iterator[tuple[int, Rows]]:
     read, opened = started[0]
     decode = _in_pieces if read.is_huge or read.limit is not None else _at_once
     try:
@@ -164,14 +164,14 @@ def _finish(started: deque[tuple[_Read, Opened]], tally: Tally) -> Iterator[tupl
             raise
         raise DataError(
             f"Cannot read row group {' or '.join(map(str, list(read.groups)[:4]))}"
-            f"{' or a later one' * (len(read.groups) > 4)} of {read.file.pinned.file.path}: "
+            f"{' or a later one' * (len(read.groups) > 4)} of {read.file.entry.file.path}: "
             f"{one_line(error)}. The file is damaged or has encrypted columns; replace it."
         ) from None
     started.popleft()
     opened.close()
 
 
-def _at_once(read: _Read, opened: Opened, tally: Tally) -> Iterator[tuple[int, Rows]]:
+def _at_once(read: _FileRead, opened: Opened, tally: Tally) -> Iterator[tuple[int, Rows]]:
     tally.bytes_read += read.stored_bytes
     numbers = list(read.groups)
     step = len(numbers) if read.file.decoder.joins_groups else 1
@@ -180,7 +180,7 @@ def _at_once(read: _Read, opened: Opened, tally: Tally) -> Iterator[tuple[int, R
         yield from enumerate(pieces, read.first_span + start)
 
 
-def _decoded(read: _Read, opened: Opened, numbers: list[int], tally: Tally) -> Iterator[Rows]:
+def _decoded(read: _FileRead, opened: Opened, numbers: list[int], tally: Tally) -> Iterator[Rows]:
     """A piece for each of the row groups."""
     bounds = np.cumsum([0, *(read.groups[number].rows for number in numbers)])
     count, table = int(bounds[-1]), None
@@ -188,20 +188,20 @@ def _decoded(read: _Read, opened: Opened, numbers: list[int], tally: Tally) -> I
         reader = open_reader(opened.source(), metadata=read.file.footer.metadata)
         table = reader.read_row_groups(numbers, read.file.decoder.columns, use_threads=False)
         _require_rows(table.num_rows, count)
-    rows, kept = read.file.decoder.rows(table, count, read.file.pinned)
+    rows, kept = read.file.decoder.rows(table, count, read.file.entry)
     tally.drop(FILTERED_ROWS, count - len(rows))
     cuts = bounds if kept is None else np.searchsorted(kept, bounds)
     return (rows.take(slice(start, stop)) for start, stop in pairwise(cuts.tolist()))
 
 
-def _in_pieces(read: _Read, opened: Opened, tally: Tally) -> Iterator[tuple[int, Rows]]:
+def _in_pieces(read: _FileRead, opened: Opened, tally: Tally) -> Iterator[tuple[int, Rows]]:
     ((number, group),) = read.groups.items()
     size = max(PIECE_BYTES * group.rows // max(group.nbytes, group.rows), 1)
     if read.limit is not None and not read.file.decoder.filters:
         size = max(min(size, read.limit), 1)
     seen = given = 0
     for table, count in _tables(read, opened, number, size):
-        rows, _ = read.file.decoder.rows(table, count, read.file.pinned)
+        rows, _ = read.file.decoder.rows(table, count, read.file.entry)
         before, seen, given = seen, seen + count, given + len(rows)
         tally.bytes_read += read.stored_bytes * seen // group.rows
         tally.bytes_read -= read.stored_bytes * before // group.rows
@@ -212,7 +212,7 @@ def _in_pieces(read: _Read, opened: Opened, tally: Tally) -> Iterator[tuple[int,
     _require_rows(seen, group.rows)
 
 
-def _tables(read: _Read, opened: Opened, number: int, size: int) -> Iterator[tuple[Any, int]]:
+def _tables(read: _FileRead, opened: Opened, number: int, size: int) -> Iterator[tuple[Any, int]]:
     if not read.file.decoder.columns:
         rows = read.groups[number].rows
         return ((None, min(size, rows - start)) for start in range(0, rows, size))

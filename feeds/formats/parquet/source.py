@@ -10,14 +10,14 @@ import pyarrow as pa
 
 from feeds.core.errors import DataError
 from feeds.formats.parquet import remarks
-from feeds.formats.parquet.catalog import Catalog, Choices, build_catalog
+from feeds.formats.parquet.catalog import Catalog, ParquetOptions, build_catalog
+from feeds.formats.parquet.chunk_records import statistics_of
 from feeds.formats.parquet.columns import chosen_schema
-from feeds.formats.parquet.decoding import Wanted
+from feeds.formats.parquet.decoding import WantedColumns
 from feeds.formats.parquet.filters import describe
-from feeds.formats.parquet.footer import BadFile, Footer, Group, read_footers
+from feeds.formats.parquet.footer import BadFile, Footer, RowGroup, read_footers
 from feeds.formats.parquet.listing import Listing, list_files
-from feeds.formats.parquet.probe import statistics_of
-from feeds.formats.parquet.reader import Part, PoolReader
+from feeds.formats.parquet.reader import GroupSpan, RowGroupReader
 from feeds.formats.parquet.snapshot import BAD, Snapshot, load_snapshot
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.storage.places import Stores
@@ -25,15 +25,15 @@ from feeds.storage.places import Stores
 
 class ParquetSource(ListedSource):
     def __init__(
-        self, paths: Sequence[str], stores: Stores, choices: Choices, snapshot: str | None
+        self, paths: Sequence[str], stores: Stores, options: ParquetOptions, snapshot: str | None
     ) -> None:
         self._stores = stores
-        self._catalog, self._newer_files = _open(paths, stores, choices, snapshot)
-        self.schema = chosen_schema(self._catalog.columns, choices.columns)
+        self._catalog, self._newer_files = _open(paths, stores, options, snapshot)
+        self.schema = chosen_schema(self._catalog.columns, options.columns)
         self.manifest = _manifest(self._catalog)
         shown = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
-        if choices.filter is not None:
-            self.selection = f"filter={describe(choices.filter)}"
+        if options.filter is not None:
+            self.selection = f"filter={describe(options.filter)}"
         self.label = f"read_parquet({', '.join(filter(None, [shown, self.selection]))})"
         self.changed_remedy = (
             f"Check that the snapshot {snapshot} is the one that the first run made."
@@ -50,13 +50,17 @@ class ParquetSource(ListedSource):
                 raise DataError(problem)
         places: dict[int, int] = {}
         reads_all = self.schema.keys() <= set(needed)
-        chunks, parts = catalog.chunks[[span.chunk for span in spans]].tolist(), []
+        chunks, groups = catalog.chunks[[span.chunk for span in spans]].tolist(), []
         for span, (file, number, rows, nbytes, start, stop) in zip(spans, chunks, strict=True):
-            known = Group(rows, nbytes, [(start, stop)]) if reads_all and stop else None
-            parts.append(Part(places.setdefault(file, len(places)), number, span.limit, known))
+            known = RowGroup(rows, nbytes, [(start, stop)]) if reads_all and stop else None
+            groups.append(
+                GroupSpan(places.setdefault(file, len(places)), number, span.limit, known)
+            )
         kinds = {name: catalog.columns[name].kind for name in needed}
-        wanted = Wanted(tuple(columns), kinds, catalog.row_filter)
-        return PoolReader([catalog.files[file] for file in places], parts, wanted, self._stores)
+        wanted = WantedColumns(tuple(columns), kinds, catalog.row_filter)
+        return RowGroupReader(
+            [catalog.files[file] for file in places], groups, wanted, self._stores
+        )
 
     @property
     def metadata(self) -> Mapping[str, object]:
@@ -80,12 +84,12 @@ class ParquetSource(ListedSource):
         if catalog.row_filter:
             return {}
         counts = Counter({n: 0 for n, f in self.schema.items() if not f.shape and not f.problem})
-        footers = read_footers([pinned.file for pinned in catalog.files], self._stores)
-        for pinned, footer in zip(catalog.files, footers, strict=True):
+        footers = read_footers([entry.file for entry in catalog.files], self._stores)
+        for entry, footer in zip(catalog.files, footers, strict=True):
             if isinstance(footer, BadFile):
                 raise DataError(str(footer))
             for name in list(counts):
-                nulls = _nulls(footer, name, pinned.partition.get(name) is None)
+                nulls = _nulls(footer, name, entry.partition.get(name) is None)
                 if nulls is None:
                     del counts[name]
                 else:
@@ -94,22 +98,22 @@ class ParquetSource(ListedSource):
 
 
 def _open(
-    paths: Sequence[str], stores: Stores, choices: Choices, snapshot: str | None
+    paths: Sequence[str], stores: Stores, options: ParquetOptions, snapshot: str | None
 ) -> tuple[Catalog, int]:
     """The catalog, and how many files the snapshot leaves out."""
     saved = load_snapshot(stores[snapshot], snapshot) if snapshot else None
     if saved is None:
         listing = list_files(paths, stores)
-        catalog = build_catalog(listing, stores, choices, set())
-        chosen_schema(catalog.columns, choices.columns)  # a call that fails leaves no snapshot
+        catalog = build_catalog(listing, stores, options, set())
+        chosen_schema(catalog.columns, options.columns)  # a call that fails leaves no snapshot
         if not snapshot or _snapshot(snapshot, listing, catalog).save(stores[snapshot]):
             return catalog, 0
         if (saved := load_snapshot(stores[snapshot], snapshot)) is None:
             raise DataError(f"Cannot write the snapshot {snapshot}: something else has its name.")
     listing = list_files(paths, stores, skip_unfinished=True)  # later than the snapshot's own
-    pinned, digests = saved.restrict(listing)
+    kept, digests = saved.restrict(listing)
     skipped = {path for path, digest in digests.items() if digest == BAD}
-    catalog = build_catalog(pinned, stores, choices, skipped)
+    catalog = build_catalog(kept, stores, options, skipped)
     now = {bad.path: BAD for bad in catalog.bad} | {f.file.path: f.digest for f in catalog.files}
     for path, digest in now.items():
         if digests[path] not in (None, digest):
@@ -132,8 +136,8 @@ def _snapshot(path: str, listing: Listing, catalog: Catalog) -> Snapshot:
 def _manifest(catalog: Catalog) -> Manifest:
     used, numbers = np.unique(catalog.chunks[:, 0], return_inverse=True)
     digest = hashlib.sha256(np.c_[numbers, catalog.chunks[:, 1:3]].astype("<i8").tobytes())
-    for pinned in (catalog.files[number] for number in used):
-        digest.update(json.dumps([pinned.file.size, pinned.digest, pinned.partition]).encode())
+    for entry in (catalog.files[number] for number in used):
+        digest.update(json.dumps([entry.file.size, entry.digest, entry.partition]).encode())
     rows = catalog.chunks[:, 2].copy()
     return Manifest(
         rows=rows,
@@ -146,7 +150,7 @@ def _manifest(catalog: Catalog) -> Manifest:
 
 
 def _nulls(footer: Footer, name: str, folder_is_null: bool) -> int | None:
-    leaf, total = footer.layout.leaves.get(name), 0
+    leaf, total = footer.schema.leaves.get(name), 0
     for group in map(footer.metadata.row_group, range(footer.metadata.num_row_groups)):
         if leaf is None:
             total += group.num_rows * folder_is_null

@@ -21,8 +21,8 @@ from feeds.columns.scan import Scan
 from feeds.core.errors import DataError, RecipeError
 from feeds.core.schema import Field, Schema
 from feeds.formats.parquet import listing, marker, patterns
+from feeds.formats.parquet.file_schema import cell_type
 from feeds.formats.parquet.footer import MAGIC
-from feeds.formats.parquet.layout import cell_type
 from feeds.formats.parquet.marker import Marker
 from feeds.storage.base import File, Store
 from feeds.storage.places import Stores, full_path, joined

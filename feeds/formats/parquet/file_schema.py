@@ -8,10 +8,10 @@ import pyarrow as pa
 from feeds.columns.arrow import plain_type
 from feeds.columns.leaves import LISTS, leaf_types
 
-MAX_LAYOUTS = 256
+MAX_SCHEMAS = 256
 
 
-class Stored(NamedTuple):
+class StoredLeaf(NamedTuple):
     path: tuple[str, ...]
     kind: pa.DataType
     plain: pa.DataType | None  # None if a batch cannot hold it
@@ -19,23 +19,23 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    leaves: dict[str, Stored]
+class FileSchema:
+    leaves: dict[str, StoredLeaf]
     repeated_names: frozenset[str]
     cell_bytes: list[int]  # of a decoded value of each Parquet column; 0 for text
 
 
-_layouts: dict[bytes, Layout] = {}
+_known: dict[bytes, FileSchema] = {}
 
 
-def layout_of(schema: pa.Schema) -> Layout:
-    """Files with one schema share one layout, so work per column is not repeated per file."""
+def file_schema_of(schema: pa.Schema) -> FileSchema:
+    """Files with one schema share one, so work per column is not repeated per file."""
     key = schema.remove_metadata().serialize().to_pybytes()
-    if (layout := _layouts.get(key)) is None:
-        if len(_layouts) >= MAX_LAYOUTS:
-            _layouts.clear()
-        layout = _layouts[key] = _layout(schema)
-    return layout
+    if (stored := _known.get(key)) is None:
+        if len(_known) >= MAX_SCHEMAS:
+            _known.clear()
+        stored = _known[key] = _file_schema(schema)
+    return stored
 
 
 def cell_type(kind: pa.DataType) -> pa.DataType:
@@ -45,17 +45,19 @@ def cell_type(kind: pa.DataType) -> pa.DataType:
     return cell_type(kind.value_type) if isinstance(kind, LISTS) else kind
 
 
-def _layout(schema: pa.Schema) -> Layout:
-    leaves: dict[str, Stored] = {}
+def _file_schema(schema: pa.Schema) -> FileSchema:
+    leaves: dict[str, StoredLeaf] = {}
     repeated: set[str] = set()
     cell_bytes: list[int] = []
     for leaf in (leaf for top in schema for leaf in leaf_types(top)):
         plain, first = plain_type(leaf.kind), len(cell_bytes)
         if leaf.name in leaves:
             repeated.add(leaf.name)
-        leaves[leaf.name] = Stored(leaf.path, leaf.kind, plain, range(first, first + leaf.width))
+        leaves[leaf.name] = StoredLeaf(
+            leaf.path, leaf.kind, plain, range(first, first + leaf.width)
+        )
         cell_bytes += [8 if plain is None else _cell_bytes(cell_type(plain))] * leaf.width
-    return Layout(leaves, frozenset(repeated), cell_bytes)
+    return FileSchema(leaves, frozenset(repeated), cell_bytes)
 
 
 def _cell_bytes(cell: pa.DataType) -> int:
