@@ -10,9 +10,11 @@
 `gcs.options` is for gcsfs and `gcs.tiledb_config` for TileDB. Both are plain dicts that hold the
 address, so they work in Ray workers too. Add `gcs.env` to the environment of a subprocess that
 takes no options. The proxy also supplies what the emulator lacks: paged listings, reads of one
-generation, and writes that must not replace an object.
+generation, preconditions, objects stored with gzip, and a server of access tokens at /token.
 """
 
+import copy
+import gzip
 import io
 import itertools
 import json
@@ -20,12 +22,13 @@ import logging
 import multiprocessing
 import os
 import random
+import re
 import socket
 import struct
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -49,12 +52,16 @@ class Faults:
     delay: float = 0  # further seconds, for a share of the requests
     delay_share: float = 0
     fail_every: int = 0  # every nth request fails, in each of these ways in turn
-    # A status, "reset", "cut" (half a body), "silence", or "lost" (done, but not answered).
+    fail_at: int = 0  # only the nth request fails
+    lasting: bool = False  # or that one and all after it
+    # A status, "reset", "cut" (half a body), "silence", "lost" (done, but not answered), "late"
+    # (answered 503, and done at `land_late`), or "garbled" (a bit of what is sent flips).
     failures: tuple[str, ...] = ALL_FAILURES
     message: str = "Injected fault."
     only: str = ""  # faults hit only requests whose "METHOD /path?query" holds this
     bytes_per_second: int = 0  # of each reply; 0 for no limit
     page_size: int = 1000
+    revoked: str = ""  # an access token that is answered 401
 
 
 @dataclass
@@ -77,7 +84,9 @@ class _Server(ThreadingHTTPServer):
         self.storage._write_config_to_file = lambda: None  # it rewrites every record on each change
         self.lock = threading.RLock()  # the emulator's storage has none
         self.traffic = Traffic()
-        self._buckets = itertools.count(1)
+        self.late: list[Callable[[], object]] = []
+        self.finished: dict[str, list[bytes]] = {}  # the last reply of each resumable upload
+        self.tokens, self._buckets = itertools.count(1), itertools.count(1)
         self.set_faults(Faults())
         super().__init__(("127.0.0.1", 0), partial(_Proxy, self.storage))
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -94,9 +103,9 @@ class _Server(ThreadingHTTPServer):
             buckets.create_bucket(name, self.storage)
         return name
 
-    def put(self, bucket: str, name: str, data: bytes) -> None:
+    def put(self, bucket: str, name: str, data: bytes, about: dict[str, str]) -> None:
         record = objects._make_object_resource(
-            self.endpoint(), bucket, name, "application/octet-stream", str(len(data))
+            self.endpoint(), bucket, name, "application/octet-stream", str(len(data)), about
         )
         with self.lock:
             self.storage.create_file(bucket, name, data, objects._checksums(data, record))
@@ -116,6 +125,11 @@ class _Server(ThreadingHTTPServer):
     def set_faults(self, faults: Faults) -> None:
         self.faults, self._seen, self._random = faults, itertools.count(1), random.Random(0)
 
+    def land_late(self) -> int:
+        with self.lock:
+            late, self.late = self.late, []
+            return len([request() for request in late])
+
     def take_traffic(self) -> Traffic:
         with self.lock:
             traffic, self.traffic = self.traffic, Traffic()
@@ -129,8 +143,11 @@ class _Server(ThreadingHTTPServer):
             if faults.only not in request:
                 return 0, None
             wait = faults.latency + faults.delay * (self._random.random() < faults.delay_share)
-            turn, rest = divmod(next(self._seen), faults.fail_every or 2**62)
-            if rest:
+            seen = next(self._seen)
+            turn, rest = divmod(seen, faults.fail_every or 2**62)
+            if seen == faults.fail_at or (faults.lasting and seen > faults.fail_at):
+                turn = 1
+            elif rest:
                 return wait, None
             failure = faults.failures[(turn - 1) % len(faults.failures)]
             self.traffic.failures[failure] += 1
@@ -152,7 +169,15 @@ class _Proxy(RequestHandler):  # type: ignore[misc]
         time.sleep(wait)
         if failure == "silence":
             self.rfile.read(1)  # until the client hangs up
-        if failure and failure.isdigit():
+        if failure == "garbled":
+            middle = len(body) // 2
+            body, failure = body[:middle] + bytes([body[middle] ^ 1]) + body[middle + 1 :], None
+        if failure == "late":
+            self.server.late.append(partial(copy.copy(self)._answer, body))
+            failure = "503"
+        if self.headers.get("Authorization") == f"Bearer {self.server.faults.revoked}":
+            reply = _error(401, "Invalid Credentials")
+        elif failure and failure.isdigit():
             reply = _error(int(failure), self.server.faults.message)
         else:
             reply = [] if failure in ("reset", "silence") else self._answer(body)
@@ -184,23 +209,43 @@ class _Proxy(RequestHandler):  # type: ignore[misc]
     def _answer(self, body: bytes) -> list[bytes]:
         url = urlsplit(self.path)
         query = dict(parse_qsl(url.query))
-        bucket, _, name = map(unquote, url.path.partition("/b/")[2].partition("/o"))
-        name = name[1:] or query.get("name", "")
+        if url.path == "/token":
+            token = f"token-{next(self.server.tokens)}"
+            return _reply(200, {"access_token": token, "expires_in": 3600})
+        bucket, name = _subject(url.path, query)
+        if url.path.endswith("/compose"):  # GCS needs no "destination", and TileDB sends none
+            body = json.dumps({"destination": {}} | json.loads(body)).encode()
+            self.headers.replace_header("Content-Length", str(len(body)))
         with self.server.lock:
+            if finished := self.server.finished.get(query.get("upload_id", "")):
+                return list(finished)
             try:
-                generation = self.storage.get_file_obj(bucket, name)["generation"]
+                record = self.storage.get_file_obj(bucket, name)
             except NotFound:
-                generation = "0"
+                record = {"generation": "0"}
+            generation = record["generation"]
             if name and query.get("generation", generation) != generation:
                 return _error(404, f"No such object: {bucket}/{name}")
             if name and query.get("ifGenerationMatch", generation) != generation:
                 return _error(412, "A precondition did not hold.")
             head, content = self._emulated(body)
+            if "upload_id" in query and head.startswith(b"HTTP/1.1 200"):
+                self.server.finished[query["upload_id"]] = [head, content]
             if self.command == "GET" and query.get("alt") == "media":
+                if record.get("contentEncoding") == "gzip":
+                    head, content = self._encoded(head, content, bucket, name)
                 self.server.traffic.downloads[f"{bucket}/{name}"] += len(content)
         if self.command == "GET" and url.path.endswith(f"/b/{bucket}/o") and content:
             return _reply(200, _page(json.loads(content), query, self.server.faults.page_size))
         return [head, content]
+
+    def _encoded(self, head: bytes, content: bytes, bucket: str, name: str) -> list[bytes]:
+        """GCS sends the stored bytes to a client that takes gzip, and to others all, unpacked."""
+        stored = b"x-goog-stored-content-encoding: gzip\r\n\r\n"
+        if "gzip" in self.headers.get("Accept-Encoding", ""):
+            return [head[:-2] + b"Content-Encoding: gzip\r\n" + stored, content]
+        whole = gzip.decompress(self.server.get(bucket, name))
+        return [b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n" % len(whole) + stored, whole]
 
     def _emulated(self, body: bytes) -> list[bytes]:
         """The emulator's own reply: its head and its content."""
@@ -215,6 +260,12 @@ class _Proxy(RequestHandler):  # type: ignore[misc]
 
 class _Written(list[bytes]):
     write = list.append
+
+
+def _subject(path: str, query: dict[str, str]) -> tuple[str, str]:
+    """The bucket and the object that a request reads or makes. A slash in a name comes quoted."""
+    bucket, name = [("", ""), *re.findall(r"/b/([^/]+)/o(?:/([^/]+))?", path)][-1]
+    return bucket, unquote(name) or query.get("name", "")
 
 
 def _page(listing: dict[str, Any], query: dict[str, str], page_size: int) -> dict[str, Any]:
@@ -246,7 +297,7 @@ class Gcs:
         self.options = {"token": "anon", "endpoint_url": self.endpoint}
         self.tiledb_config = {
             "vfs.gcs.endpoint": self.endpoint,
-            "vfs.gcs.use_multi_part_upload": "false",
+            "vfs.gcs.use_multi_part_upload": "false",  # the default works too, with more requests
         }
         self.env = {"STORAGE_EMULATOR_HOST": self.endpoint, "NO_GCE_CHECK": "true"}
 
@@ -262,8 +313,10 @@ class Gcs:
                 self.put(f"{url}/{file.relative_to(folder).as_posix()}", file.read_bytes())
         return url
 
-    def put(self, url: str, data: bytes) -> None:
-        self._server.put(*_split(url), data)
+    def put(self, url: str, data: bytes, *, gzipped: bool = False) -> None:
+        """With `gzipped`, it is stored as by `gcloud storage cp --gzip-local-all`."""
+        about = {"contentEncoding": "gzip"} if gzipped else {}
+        self._server.put(*_split(url), gzip.compress(data) if gzipped else data, about)
 
     def get(self, url: str) -> bytes:
         return self._server.get(*_split(url))
@@ -283,6 +336,10 @@ class Gcs:
             yield
         finally:
             self._server.set_faults(Faults())
+
+    def land_late(self) -> int:
+        """Carries out the requests that failed as "late", and returns how many there were."""
+        return self._server.land_late()
 
     def traffic(self) -> Traffic:
         """What was asked for since the last call."""
