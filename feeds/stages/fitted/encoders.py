@@ -1,5 +1,6 @@
 """The kinds of vocabulary that `tokenize` takes, behind one interface. None is imported here."""
 
+import copy
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -39,10 +40,14 @@ def encoder_of(vocab: Any) -> Encoder:
             digest=digest(vocab._content()),
         )
     if type(vocab).__module__.partition(".")[0] == "tokenizers":
+        if hasattr(vocab, "no_padding"):  # before 1.0 these are settings, and not arguments
+            (bare := copy.deepcopy(vocab)).no_padding()
+            bare.no_truncation()
+            return _of_tokenizers(bare, {})
         if hasattr(vocab, "compile"):
-            return _of_tokenizers(vocab.compile())
+            vocab = vocab.compile()
         if hasattr(vocab, "encode_batch"):
-            return _of_tokenizers(vocab)
+            return _of_tokenizers(vocab, {"padding": None, "truncation": None})
     if callable(vocab) and hasattr(vocab, "get_vocab"):
         return _of_transformers(vocab)
     raise RecipeError(
@@ -51,9 +56,10 @@ def encoder_of(vocab: Any) -> Encoder:
     )
 
 
-def _of_tokenizers(compiled: Any) -> Encoder:
+# Padding would depend on which texts share a call, and truncation would lose tokens unseen.
+def _of_tokenizers(compiled: Any, uncut: dict[str, None]) -> Encoder:
     known = compiled.get_vocab()
-    probe = partial(compiled.encode, "a", padding=None, truncation=None)
+    probe = partial(compiled.encode, "a", **uncut)
     try:
         bare, framed = probe(add_special_tokens=False).ids, probe().ids
     except Exception:  # it has neither this letter nor an unknown token
@@ -64,7 +70,7 @@ def _of_tokenizers(compiled: Any) -> Encoder:
         starts.insert(0, framed[0])
     if bare and framed[-1] != bare[-1]:
         ends.insert(0, framed[-1])
-    return _encoder(partial(_encode_compiled, pickle.dumps(compiled)), known, starts, ends)
+    return _encoder(partial(_encode_compiled, pickle.dumps(compiled), uncut), known, starts, ends)
 
 
 def _of_transformers(tokenizer: Any) -> Encoder:
@@ -100,10 +106,9 @@ def _flattened(
     return np.fromiter(chain.from_iterable(lists), np.int64, lengths.sum()), lengths
 
 
-# Padding would depend on which texts share a call, and truncation would lose tokens unseen.
-def _encode_compiled(pickled: bytes, texts: list[str]) -> list[list[int]]:
+def _encode_compiled(pickled: bytes, uncut: dict[str, None], texts: list[str]) -> list[list[int]]:
     encode = _compiled(pickled).encode_batch
-    return [e.ids for e in encode(texts, add_special_tokens=False, padding=None, truncation=None)]
+    return [e.ids for e in encode(texts, add_special_tokens=False, **uncut)]
 
 
 def _encode_called(tokenizer: Any, texts: list[str]) -> Any:
