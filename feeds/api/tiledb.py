@@ -9,8 +9,8 @@ from feeds.api.feed import Feed
 from feeds.core.errors import RecipeError, nearest_names, whole_number
 from feeds.core.schema import column_names
 from feeds.formats.tiledb.address import Address
-from feeds.formats.tiledb.pinned import milliseconds
 from feeds.formats.tiledb.source import Extent, TileDBSource
+from feeds.formats.tiledb.version import milliseconds
 from feeds.recipe.recipe import Recipe
 
 Uri = str | PathLike[str]

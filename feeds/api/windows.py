@@ -8,8 +8,8 @@ from typing import Any
 from feeds.api.feed import Feed
 from feeds.core.schema import column_names
 from feeds.formats.tiledb.address import Address
-from feeds.formats.tiledb.pinned import milliseconds
 from feeds.formats.tiledb.raster import CALL, RasterSource
+from feeds.formats.tiledb.version import milliseconds
 from feeds.recipe.recipe import Recipe
 from feeds.windows.sliding import SlidingWindow, require_window
 

@@ -17,12 +17,14 @@ from typing import Any
 
 import numpy as np
 import tiledb
-import tiledb.libtiledb as lt
 
 from feeds.core.errors import DataError, StateError
+from feeds.core.versions import readable_version
+from feeds.formats.tiledb import native
 from feeds.formats.tiledb.address import Address
-from feeds.formats.tiledb.cells import Stored, read_sparse
-from feeds.formats.tiledb.pinned import digest
+from feeds.formats.tiledb.buffers import CellType, read_sparse
+from feeds.formats.tiledb.fragments import digest
+from feeds.formats.tiledb.native import RawBuffers
 from feeds.formats.tiledb.stitched import DESCRIPTION_KEY
 from feeds.order.arrays import Array, offsets_of
 
@@ -40,20 +42,16 @@ def describe(array: Any, description: Description) -> None:
 
 
 def descriptions_of(address: Address) -> list[Description]:
-    with address.errors(), tiledb.open(address.uri, ctx=address.context(), timestamp=LAST) as array:
+    with address.errors(), address.open(timestamp=LAST) as array:
         texts = [array.meta[key] for key in array.meta if key.startswith(DESCRIPTION_KEY)]
     found = []
     for text in texts:
         try:
             description = dict(json.loads(text))
-            is_newer = (version := description.pop("format")) > FORMAT
+            version = description.pop("format")
         except (ValueError, TypeError, KeyError, RecursionError):
             raise damaged(address) from None
-        if is_newer:
-            raise StateError(
-                f"{address.uri} has stitch format {version}, and this feeds reads up to {FORMAT}. "
-                "Upgrade feeds."
-            )
+        readable_version(version, FORMAT, address.uri, StateError)
         found.append(description)
     return found
 
@@ -103,16 +101,13 @@ class PieceArray:
     def write(self, numbers: Array, pieces: Sequence[Array]) -> None:
         cells = np.concatenate([piece.reshape(-1) for piece in pieces]).view(np.uint8)
         offsets = offsets_of(np.array([piece.nbytes for piece in pieces]))[:-1].view(np.uint64)
-        context = self.address.context()
-        with self.address.errors("write"), tiledb.open(self.address.uri, "w", ctx=context) as array:
-            query = _query(array, lt.LayoutType.GLOBAL_ORDER, numbers, cells, offsets)
-            query._submit()
-            query.finalize()
+        buffers = {"piece": RawBuffers(numbers), "cells": RawBuffers(cells, offsets)}
+        with self.address.errors("write"), self.address.open("w") as array:
+            native.write(array, None, "GLOBAL_ORDER", buffers)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
-        uri, context = self.address.uri, self.address.context()
-        with self.address.errors(), tiledb.open(uri, ctx=context, timestamp=LAST) as array:
+        with self.address.errors(), self.address.open(timestamp=LAST) as array:
             yield array
 
     def seen(self, count: int) -> Array:
@@ -121,26 +116,26 @@ class PieceArray:
         with self.opened() as array:
             for start in range(0, count, NUMBERS_AT_A_TIME):
                 box = ((start, min(start + NUMBERS_AT_A_TIME, count) - 1),)
-                seen[read_sparse(array, box, [Stored("piece", "int64", 1)])["piece"].values] = True
+                seen[read_sparse(array, box, [CellType("piece", "int64", 1)])["piece"].values] = (
+                    True
+                )
         return seen
 
     def read(self, array: Any, numbers: Array, sizes: Array) -> list[Array]:
         """The bytes of the pieces with these ascending numbers, which should be `sizes` long."""
-        subarray = tiledb.Subarray(array, array.ctx)
-        for run in np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1):
-            subarray.add_dim_range(0, (int(run[0]), int(run[-1])))
+        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+        where = native.subarray(array, ((0, (int(run[0]), int(run[-1]))) for run in runs))
         bounds = offsets_of(sizes)
         found, offsets = np.full(len(numbers), -1), np.zeros(len(numbers), np.uint64)
         cells = np.zeros(bounds[-1], np.uint8)
         # Not ROW_MAJOR, whose reader wants room for the copies that it then leaves out.
-        query = _query(array, lt.LayoutType.UNORDERED, found, cells, offsets)
-        query.set_subarray(subarray)
-        query._submit()
-        if not query.is_complete() and (found < 0).any():
+        buffers = {"piece": RawBuffers(found), "cells": RawBuffers(cells, offsets)}
+        is_complete = native.read_into(array, where, "UNORDERED", buffers)
+        if not is_complete and (found < 0).any():
             raise DataError(
                 f"TileDB left a read of {self.address.uri} unfinished. Raise sm.mem.total_budget."
             )
-        if not query.is_complete() or (found != numbers).any() or (offsets != bounds[:-1]).any():
+        if not is_complete or (found != numbers).any() or (offsets != bounds[:-1]).any():
             raise damaged(self.address)
         return np.split(cells, bounds[1:-1])
 
@@ -169,12 +164,3 @@ class PieceArray:
                 raise
         with tiledb.open(uri, "w", ctx=context) as array:
             describe(array, description)
-
-
-def _query(array: Any, layout: Any, numbers: Array, cells: Array, offsets: Array) -> Any:
-    query = lt.Query(array.ctx, array.array)
-    query.layout = layout
-    query.set_data_buffer("piece", numbers, len(numbers))
-    query.set_data_buffer("cells", cells, len(cells))
-    query.set_offsets_buffer("cells", offsets, len(offsets))
-    return query

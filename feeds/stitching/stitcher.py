@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feeds.core.errors import DataError, RecipeError
+from feeds.core.errors import DataError, RecipeError, flag
 from feeds.order.arrays import Array
 from feeds.windows import arrays, sliding
 from feeds.windows.canvas import Blend, Canvas, Pattern
@@ -17,7 +17,7 @@ MAX_PIECES = 2**31
 NAMED_PIECES = 5
 
 
-class _Store(Protocol):
+class _Stitch(Protocol):
     remedy: str  # for missing pieces
 
     def add(self, pieces: list[Any], origins: Array, numbers: Array) -> None: ...
@@ -55,15 +55,16 @@ class Stitcher:
                 f"Stitcher takes at most {MAX_PIECES:,} pieces, but {window} cuts "
                 f"{self._grid.shape} into {self._grid.count:,}. Use a larger stride."
             )
-        self._store: _Store
+        self._stitch: _Stitch
+        overwrite = flag("Stitcher's overwrite", overwrite)
         if out is not None:
-            from feeds.stitching.stored import StoredStitch
+            from feeds.stitching.stored_stitch import StoredStitch
 
-            self._store = StoredStitch(window, pattern, out, config, overwrite)
+            self._stitch = StoredStitch(window, pattern, out, config, overwrite)
         elif config is not None or overwrite:
             raise RecipeError("Stitcher: config= and overwrite= need out=, the array to write.")
         else:
-            self._store = _InMemory(pattern)
+            self._stitch = _MemoryStitch(pattern)
 
     def add(self, pieces: Iterable[Any], origins: Any) -> None:
         """Takes a batch of pieces and their `window_origin`. With `out`, they are then stored."""
@@ -78,22 +79,22 @@ class Stitcher:
             )
         numbers, firsts = np.unique(numbers, return_index=True)
         if len(numbers):
-            self._store.add([pieces[first] for first in firsts], places[firsts], numbers)
+            self._stitch.add([pieces[first] for first in firsts], places[firsts], numbers)
 
     def missing(self) -> Array:
         """The origins of the pieces that have not come yet: int64 (pieces, axes)."""
-        return self._grid.origins(np.flatnonzero(~self._store.seen()))
+        return self._grid.origins(np.flatnonzero(~self._stitch.seen()))
 
     def result(self) -> Any:
         """The stitched array or tensor; with `out`, the URI of the finished array."""
-        if (absent := np.flatnonzero(~self._store.seen())).size:
+        if (absent := np.flatnonzero(~self._stitch.seen())).size:
             named = [tuple(at) for at in self._grid.origins(absent[:NAMED_PIECES]).tolist()]
             more = " and more, which missing() lists" if len(absent) > NAMED_PIECES else ""
             raise DataError(
                 f"Stitcher lacks {len(absent):,} of its {self._grid.count:,} pieces, at "
-                f"{', '.join(map(str, named))}{more}. {self._store.remedy}"
+                f"{', '.join(map(str, named))}{more}. {self._stitch.remedy}"
             )
-        return self._store.result()
+        return self._stitch.result()
 
     def __repr__(self) -> str:
         return f"Stitcher({self._window}, {self._grid.shape})"
@@ -111,7 +112,7 @@ class Stitcher:
         return places.astype(np.int64)
 
 
-class _InMemory:
+class _MemoryStitch:
     remedy = "Add them. To add from several processes, give out=: copies in memory share nothing."
 
     def __init__(self, pattern: Pattern) -> None:

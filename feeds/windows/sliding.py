@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feeds.columns.exact import python_value
-from feeds.core.errors import DataError, RecipeError, one_of
+from feeds.core.errors import DataError, RecipeError, flag, one_of
 from feeds.order.arrays import Array
 from feeds.order.windows import EDGES, FILLED_EDGES, WHOLE, Axis, Edge, Grid, Rule, mirrored
 from feeds.windows import arrays
@@ -47,7 +47,7 @@ class SlidingWindow:
     ) -> None:
         sizes = integers("SlidingWindow's size", size)
         one_of("SlidingWindow's edge", edge, EDGES)
-        one_of("SlidingWindow's squeeze", squeeze, (False, True))
+        squeeze = flag("SlidingWindow's squeeze", squeeze)
         number = python_value(value)
         if not isinstance(number, int | float):
             raise RecipeError(f"SlidingWindow's value must be a number, not {value!r}.")

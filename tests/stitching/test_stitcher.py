@@ -254,7 +254,7 @@ def test_format_1_is_read_and_a_newer_one_refused(tmp_path):
     assert np.array_equal(read_raster(stitcher.result()), X)
     with tiledb.open(str(tmp_path / "done"), "w") as array:
         array.meta["feeds.stitch.new"] = json.dumps({"format": 2})
-    with pytest.raises(StateError, match=r"format 2.*Upgrade"):
+    with pytest.raises(StateError, match=r"format version 2.*Upgrade"):
         Stitcher(WINDOW, X.shape, out=tmp_path / "done")
 
 

@@ -1,1 +1,1 @@
-"""TileDB arrays as a source."""
+"""TileDB arrays: reading their rows and their windows, and writing a feed to one."""

@@ -3,30 +3,16 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import tiledb
 
-from feeds.core.errors import DataError, RecipeError
+from feeds.core.errors import DataError, RecipeError, StorageError
+from feeds.formats.tiledb.contexts import Settings, context_for, settings_of
+from feeds.storage.places import full_path, is_url
 
-Settings = tuple[tuple[str, str], ...]
-
-DEFAULTS = {
-    # Or TileDB hands its buffers back to the system after each query, and faults them in again.
-    "sm.mem.malloc_trim": "false",
-    "sm.enable_signal_handlers": "false",  # Ctrl-C is the program's business
-    # TileDB-Py's own estimates for cells of varying length are wrong, and fail large reads.
-    "py.exact_init_buffer_bytes": "true",
-    "py.init_buffer_bytes": str(24 << 20),
-    "py.max_incomplete_retries": "6",  # after which a read starts again with larger buffers
-    # TileDB 2.30's background merge of tiles has a race that crashes sparse reads (in MergeUnit).
-    "sm.query.sparse_global_order.preprocess_tile_merge": "0",
-    "vfs.gcs.request_timeout_ms": "60000",  # how long it retries; its own 3 s end at a few 503s
-}
-REMOTE_REQUESTS = 16
 LISTED_ARRAYS = 20
 LOG_IN = (
     "Log in with `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
@@ -34,10 +20,15 @@ LOG_IN = (
 REMEDIES = {
     r'"code": ?401|UNAUTHENTICATED|[Cc]redentials': f"No valid credentials. {LOG_IN}",
     r'"code": ?403|PERMISSION_DENIED': f"This account has no permission there. {LOG_IN}",
+    r"No space left|quota exceeded": "Free some space there.",
     r"[Ee]ncrypt": "Check sm.encryption_type and sm.encryption_key in config=.",
     r"Retry policy exhausted": "The server kept failing; vfs.gcs.request_timeout_ms in config= "
     "sets how long to try.",
 }
+_PASSING = re.compile(
+    r'Retry policy exhausted|CURL error|"code": ?(408|429|5\d\d)|No space left|quota exceeded'
+    r"|Stale file handle|Input/output error|timed out|Too many open files"
+)
 _SECRET = re.compile(r"key|secret|token|password|identity|credential")
 
 
@@ -51,16 +42,10 @@ class Address:
     @classmethod
     def of(cls, uri: object, config: object, call: str) -> "Address":
         """Checks the arguments that a user gave to `call`."""
-        text = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
-        if not isinstance(text, str) or not text or "\0" in text:
-            raise RecipeError(f"{call} takes the path or URI of an array, not {uri!r}.")
-        text = re.sub(r"^gcs://", "gs://", text.removeprefix("file://"))
+        text = full_path(uri, call, any_scheme=True)
         if text.startswith(("tiledb://", "mem://")):
             raise RecipeError(f"{call} takes a path or a gs:// URI, not {text!r}.")
-        if re.match(r"gs:/[^/]", text):  # what pathlib makes of a URI
-            text = text.replace("gs:/", "gs://", 1)
-        text = text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
-        address = cls(text, _settings(config, call))
+        address = cls(text, settings_of(config, call))
         try:
             address.context()
         except tiledb.TileDBError as error:
@@ -69,16 +54,14 @@ class Address:
 
     @property
     def is_remote(self) -> bool:
-        return "://" in self.uri
+        return is_url(self.uri)
 
     def context(self) -> Any:
         """This process's `tiledb.Ctx` for these settings."""
-        threads = _threads()
-        requests = max(threads, REMOTE_REQUESTS) if self.is_remote else threads
-        pools = {"sm.compute_concurrency_level": threads, "sm.io_concurrency_level": requests}
-        settings = DEFAULTS | {key: str(count) for key, count in pools.items()}
-        chosen = {key: value for key, value in settings.items() if not _in_environment(key)}
-        return _context(tuple((chosen | dict(self.config)).items()), os.getpid())
+        return context_for(self.config, self.is_remote)
+
+    def open(self, mode: str = "r", timestamp: int | tuple[int, int] | None = None) -> Any:
+        return tiledb.open(self.uri, mode, timestamp=timestamp, ctx=self.context())
 
     def files(self) -> Any:
         return tiledb.VFS(ctx=self.context())
@@ -92,7 +75,8 @@ class Address:
             said = self._safe(error)
             remedies = (remedy for sign, remedy in REMEDIES.items() if re.search(sign, said))
             remedy = next(remedies, "Check that the array is whole, and that you have access.")
-            raise DataError(f"Cannot {doing} {self.uri}: {said.rstrip('.')}. {remedy}") from None
+            kind = StorageError if _PASSING.search(said) else DataError
+            raise kind(f"Cannot {doing} {self.uri}: {said.rstrip('.')}. {remedy}") from None
 
     def kind(self) -> str | None:
         """What TileDB finds here: "array", "group" or None."""
@@ -150,54 +134,3 @@ class Address:
             if value and _SECRET.search(key):
                 said = said.replace(value, "...")
         return said[:600]
-
-
-def _settings(config: Any, call: str) -> Settings:
-    if isinstance(config, tiledb.Ctx):
-        config = config.config()
-    if isinstance(config, tiledb.Config):
-        usual = tiledb.Config().dict()
-        config = {key: value for key, value in config.dict().items() if usual.get(key) != value}
-    if not isinstance(config, Mapping | None):
-        raise RecipeError(
-            f"{call}: config= takes a dict of TileDB settings, not a {type(config).__name__}."
-        )
-    settings = {
-        str(key): str(value).lower() if isinstance(value, bool) else str(value)
-        for key, value in (config or {}).items()
-    }
-    return tuple(sorted(settings.items()))
-
-
-def _in_environment(key: str) -> bool:
-    return f"TILEDB_{key.upper().replace('.', '_')}" in os.environ
-
-
-def _threads() -> int:
-    """Ray sets OMP_NUM_THREADS to a task's CPUs, so tasks on every core do not oversubscribe."""
-    given = os.environ.get("OMP_NUM_THREADS", "")
-    return max(int(given), 1) if given.isdecimal() else min(os.cpu_count() or 1, 16)
-
-
-@lru_cache(maxsize=16)
-def _context(settings: Settings, process: int) -> Any:
-    with _starting_batch_threads():
-        return tiledb.Ctx(tiledb.Config(dict(settings)))
-
-
-@contextlib.contextmanager
-def _starting_batch_threads() -> Iterator[None]:
-    """Threads that start meanwhile never preempt the one that wakes them.
-
-    A query runs its own pieces of work, but spins if one of TileDB's threads has taken them first.
-    """
-    is_changed = False
-    with contextlib.suppress(AttributeError, OSError):  # not Linux, or not allowed
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-            is_changed = True
-    try:
-        yield
-    finally:
-        if is_changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
-import tiledb.libtiledb as lt
 
 from feeds.columns.base import Column, Dense
 from feeds.columns.nullable import Nullable, with_nulls
@@ -16,9 +15,10 @@ from feeds.columns.text import Text
 from feeds.core.errors import DataError
 from feeds.core.schema import Field, fixed_bytes
 from feeds.core.tally import Tally
-from feeds.formats.tiledb.cells import Cells, Stored, box_shape, dtype_name, read_dense
+from feeds.formats.tiledb import native
+from feeds.formats.tiledb.buffers import Buffers, CellType, read_dense
+from feeds.formats.tiledb.coverage import Bounds, box_shape
 from feeds.formats.tiledb.cutting import rounded
-from feeds.formats.tiledb.pinned import Box
 from feeds.order.arrays import Array, offsets_of
 
 UNNAMED = "data"
@@ -28,12 +28,12 @@ class Feature(Protocol):
     """What one column is made of. It is small and picklable."""
 
     @property
-    def stored(self) -> tuple[Stored, ...]: ...
+    def stored(self) -> tuple[CellType, ...]: ...
 
     @property
     def cell(self) -> Field: ...
 
-    def decode(self, array: Any, cells: Mapping[str, Cells]) -> Column:
+    def decode(self, array: Any, cells: Mapping[str, Buffers]) -> Column:
         """A row for each cell that was read."""
 
 
@@ -41,17 +41,15 @@ class Feature(Protocol):
 class Attribute:
     """An attribute or a dimension, read as it is stored."""
 
-    own: Stored
+    own: CellType
     cell: Field
     enumeration: str | None = None
 
     @classmethod
     def of(cls, array: Any, item: Any) -> "Attribute":
-        own = kind = Stored.of(item)
+        own = kind = CellType.of(item)
         if label := getattr(item, "enum_label", None):
-            entries = array.enum(label)
-            values = None if entries.cell_val_num == lt.TILEDB_VAR_NUM() else entries.cell_val_num
-            kind = Stored(label, dtype_name(entries.type), values)
+            kind = CellType(label, *native.entry_type(array.enum(label)))
         if not kind.dtype or (label and not kind.is_text and kind.values != 1):
             problem = (
                 f"attribute {own.name!r} in {array.uri} has a type that a batch cannot hold. Leave "
@@ -62,10 +60,10 @@ class Attribute:
         return cls(own, Field(kind.dtype, () if is_single else (kind.values,)), label)
 
     @property
-    def stored(self) -> tuple[Stored, ...]:
+    def stored(self) -> tuple[CellType, ...]:
         return (self.own,)
 
-    def decode(self, array: Any, cells: Mapping[str, Cells]) -> Column:
+    def decode(self, array: Any, cells: Mapping[str, Buffers]) -> Column:
         values, offsets, valid = cells[self.own.name]
         nulls = None if valid is None or valid.all() else valid == 0
         subject = f"attribute {self.own.name!r} in {array.uri}"
@@ -107,7 +105,7 @@ def row_field(cell: Field, shape: tuple[int, ...]) -> Field:
 
 
 def read_rows(
-    array: Any, box: Box, features: Mapping[str, Feature], tally: Tally
+    array: Any, box: Bounds, features: Mapping[str, Feature], tally: Tally
 ) -> dict[str, Column]:
     """A box of a dense array, with a row for each coordinate of the first dimension."""
     cells = read_dense(array, box, [s for feature in features.values() for s in feature.stored])
@@ -117,7 +115,7 @@ def read_rows(
 
 
 def cell_widths(
-    features: Mapping[str, Feature], sample: Callable[[list[Stored]], list[dict[str, Cells]]]
+    features: Mapping[str, Feature], sample: Callable[[list[CellType]], list[dict[str, Buffers]]]
 ) -> dict[str, int]:
     """About the bytes of a cell. `sample` reads a few cells of the attributes where that varies."""
     stored = [one for f in features.values() if not f.cell.problem for one in f.stored]
@@ -180,7 +178,7 @@ def _looked_up(
 ) -> Column:
     enumeration = array.enum(attribute.enumeration)
     cell = attribute.cell
-    entries = enumeration.str_values() if cell.is_text else enumeration.values()
+    entries = native.text_entries(enumeration) if cell.is_text else enumeration.values()
     used = codes if nulls is None else codes[~nulls]
     if len(wrong := used[(used < 0) | (used >= len(entries))]):
         raise DataError(

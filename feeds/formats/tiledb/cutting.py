@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feeds.formats.tiledb.written import Run
+from feeds.formats.tiledb.coverage import Run
 from feeds.order.arrays import Array
 
 CHUNK_BYTES = 16 << 20
@@ -19,13 +19,19 @@ MAX_CHUNK_ROWS = 1 << 19
 MIN_CHUNKS = 16  # so that small arrays are shuffled and read in parallel too
 
 
-class Chunk(NamedTuple):
+class KeyRange(NamedTuple):
+    """A chunk's rows."""
+
     first: Any  # coordinate of the first dimension
     last: Any
     rows: int
 
+    def __repr__(self) -> str:
+        """Identities are digests of this text, so it must never change."""
+        return f"Chunk(first={self.first!r}, last={self.last!r}, rows={self.rows!r})"
 
-class Grid(NamedTuple):
+
+class Tiling(NamedTuple):
     """Where an array's tiles begin on the first dimension."""
 
     origin: int
@@ -42,20 +48,20 @@ def chunk_rows(rows: int, row_bytes: int, tile: int) -> int:
     return -(-tile // -(-tile * row_bytes // MAX_CHUNK_BYTES))
 
 
-def cut_runs(runs: Sequence[Run], grid: Grid, step: int) -> list[Chunk]:
+def cut_runs(runs: Sequence[Run], tiling: Tiling, step: int) -> list[KeyRange]:
     """Chunks of `step` rows that end where tiles do, and never span a gap between runs."""
-    band = max(step, grid.tile)
+    band = max(step, tiling.tile)
     chunks = []
     for first, last in runs:
         while first <= last:
-            inside = (first - grid.origin) % band
+            inside = (first - tiling.origin) % band
             stop = min(first + step - inside % step, first + band - inside, last + 1)
-            chunks.append(Chunk(first, stop - 1, stop - first))
+            chunks.append(KeyRange(first, stop - 1, stop - first))
             first = stop
     return chunks
 
 
-def split_heavy(chunks: list[Chunk], load: "Load", row_bytes: int) -> list[Chunk]:
+def split_heavy(chunks: list[KeyRange], load: "Load", row_bytes: int) -> list[KeyRange]:
     """The chunks, with those halved that hold far more than their share of a sparse array."""
     limit = max(4 * CHUNK_BYTES, 2 * row_bytes * max((c.rows for c in chunks), default=0))
     while True:
@@ -77,7 +83,7 @@ class Load:
         slopes = np.cumsum(np.bincount(where, np.concatenate([density, -density, [0]])))
         self._before = np.concatenate([[0], np.cumsum(slopes[:-1] * np.diff(self._borders))])
 
-    def of(self, chunks: Sequence[Chunk]) -> Array:
+    def of(self, chunks: Sequence[KeyRange]) -> Array:
         ends = self._offsets([(chunk.first, chunk.last) for chunk in chunks])
         starts, stops = np.interp(ends, self._borders, self._before)
         nbytes: Array = np.maximum(np.rint(stops - starts), 0).astype(np.int64)
@@ -93,8 +99,8 @@ def rounded(nbytes: float) -> int:
     return 1 << round(math.log2(max(nbytes, 1)))
 
 
-def _halves(chunk: Chunk, wanted: bool) -> list[Chunk]:
+def _halves(chunk: KeyRange, wanted: bool) -> list[KeyRange]:
     if not wanted or chunk.rows < 2:
         return [chunk]
     borders = (chunk.first, chunk.first + chunk.rows // 2, chunk.last + 1)
-    return [Chunk(start, stop - 1, stop - start) for start, stop in pairwise(borders)]
+    return [KeyRange(start, stop - 1, stop - start) for start, stop in pairwise(borders)]

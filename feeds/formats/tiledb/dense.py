@@ -9,11 +9,18 @@ from feeds.columns.base import Column
 from feeds.core.errors import DataError
 from feeds.core.tally import Tally
 from feeds.formats.tiledb.attributes import Feature, cell_widths, read_rows, row_field
-from feeds.formats.tiledb.cells import Cells, Stored, box_shape, read_dense
-from feeds.formats.tiledb.cutting import MAX_CHUNK_BYTES, Chunk
-from feeds.formats.tiledb.member import ChunkReader, Member, chosen, counted_keys, grid_of
-from feeds.formats.tiledb.pinned import Box, Snapshot
-from feeds.formats.tiledb.written import NEVER_WRITTEN, length, merged, whole_rows
+from feeds.formats.tiledb.buffers import Buffers, CellType, read_dense
+from feeds.formats.tiledb.coverage import (
+    NEVER_WRITTEN,
+    Bounds,
+    box_shape,
+    length,
+    merged,
+    whole_rows,
+)
+from feeds.formats.tiledb.cutting import MAX_CHUNK_BYTES, KeyRange
+from feeds.formats.tiledb.member import ChunkReader, Member, chosen, counted_keys, tiling_of
+from feeds.formats.tiledb.version import ArrayVersion
 
 PARTLY_WRITTEN = "partly written"
 SAMPLE_CELLS = 16
@@ -22,14 +29,14 @@ MAX_ROW_BYTES = 2 << 30
 
 
 class DenseArray(Member):
-    def __init__(self, snapshot: Snapshot, array: Any, features: Mapping[str, Feature]) -> None:
-        super().__init__(snapshot, array)
-        grids = [grid_of(dimension) for dimension in array.schema.domain]
-        box = snapshot.box or tuple((grid.origin, grid.origin - 1) for grid in grids)
+    def __init__(self, version: ArrayVersion, array: Any, features: Mapping[str, Feature]) -> None:
+        super().__init__(version, array)
+        tilings = [tiling_of(dimension) for dimension in array.schema.domain]
+        box = version.box or tuple((tiling.origin, tiling.origin - 1) for tiling in tilings)
         self._features, self._row = features, box[1:]
-        self._whole = whole_rows([fragment.box for fragment in snapshot.fragments], self._row)
-        self.runs, self.grid = self._whole, grids[0]
-        touched = length(merged(fragment.box[0] for fragment in snapshot.fragments))
+        self._whole = whole_rows([fragment.box for fragment in version.fragments], self._row)
+        self.runs, self.tiling = self._whole, tilings[0]
+        touched = length(merged(fragment.box[0] for fragment in version.fragments))
         left_out = {
             NEVER_WRITTEN: length(box[:1]) - touched,
             PARTLY_WRITTEN: touched - length(self._whole),
@@ -49,13 +56,13 @@ class DenseArray(Member):
                 f"A row of {self.uri} has shape {shape} and takes {self.row_bytes:,} bytes; the "
                 "limit is 2 GiB. Read it in parts with read_tiledb_windows."
             )
-        tile_cells = math.prod(map(min, (grid.tile for grid in grids), box_shape(box)))
-        self._remark(snapshot, tile_cells * max(widths.values(), default=0))
+        tile_cells = math.prod(map(min, (tiling.tile for tiling in tilings), box_shape(box)))
+        self._remark(version, tile_cells * max(widths.values(), default=0))
 
     def reader(self, columns: Sequence[str]) -> ChunkReader:
         return partial(_read, self.key.own, self._row, chosen(self._features, columns))
 
-    def _sample(self, array: Any, wanted: list[Stored]) -> list[dict[str, Cells]]:
+    def _sample(self, array: Any, wanted: list[CellType]) -> list[dict[str, Buffers]]:
         if not self._whole:
             return []
         corner = tuple((first, min(last, first + 3)) for first, last in self._row)
@@ -63,9 +70,9 @@ class DenseArray(Member):
         ends = [(first, min(stop, first + SAMPLE_CELLS)), (max(start, last - SAMPLE_CELLS), last)]
         return [read_dense(array, (rows, *corner), wanted) for rows in ends]
 
-    def _remark(self, snapshot: Snapshot, tile_bytes: int) -> None:
+    def _remark(self, version: ArrayVersion, tile_bytes: int) -> None:
         rows = length(self._whole)
-        band = min(self.grid.tile, rows)
+        band = min(self.tiling.tile, rows)
         retile = "Copy it with write_tiledb, or give it tiles of whole rows and about 1 MB."
         if band * self.row_bytes > MAX_CHUNK_BYTES and band > 1:
             times = -(-band * self.row_bytes // MAX_CHUNK_BYTES)
@@ -81,7 +88,7 @@ class DenseArray(Member):
             f"{count:,} rows of {self.uri} were {reason}, and are left out. Write them to get them."
             for reason, count in self.dropped.items()
         ]
-        if any(fragment.start < fragment.end for fragment in snapshot.fragments):
+        if any(fragment.start < fragment.end for fragment in version.fragments):
             self.remarks.append(
                 f"{self.uri} was consolidated, so cells that were never written cannot be told "
                 "from data. If it had any, filter out the rows that hold fill values."
@@ -89,7 +96,12 @@ class DenseArray(Member):
 
 
 def _read(
-    key: Stored, row: Box, features: Mapping[str, Feature], array: Any, chunk: Chunk, tally: Tally
+    key: CellType,
+    row: Bounds,
+    features: Mapping[str, Feature],
+    array: Any,
+    chunk: KeyRange,
+    tally: Tally,
 ) -> tuple[Column, dict[str, Column]]:
     box = ((chunk.first, chunk.last), *row)
     return counted_keys(chunk, key), read_rows(array, box, features, tally)

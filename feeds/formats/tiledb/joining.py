@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 
 from feeds.core.errors import DataError
-from feeds.formats.tiledb.cutting import Chunk
+from feeds.formats.tiledb.cutting import KeyRange
 from feeds.formats.tiledb.matrix import SparseMatrix
 from feeds.formats.tiledb.member import Member
 from feeds.formats.tiledb.table import SparseTable
 
 
-def shared_chunks(members: Sequence[Member]) -> list[Chunk]:
+def shared_chunks(members: Sequence[Member]) -> list[KeyRange]:
     """The cut follows the tiles of the array with the widest rows. One array is a join too."""
     row_bytes = 8 + sum(member.row_bytes for member in members)
     widest = max(members, key=lambda member: (member.row_bytes, member.identity))
     tables = [member for member in members if isinstance(member, SparseTable)]
     step = min((table.chunk_rows(row_bytes) for table in tables), default=0)
-    counted: dict[Member, list[Chunk]] = {
+    counted: dict[Member, list[KeyRange]] = {
         table: table.count(step) for table in tables if table.runs is None or table.runs[1:]
     }
     # Tables with gaps or duplicates are cut by their counts, so that gaps make no tiny chunks.

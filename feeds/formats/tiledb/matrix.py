@@ -14,11 +14,12 @@ from feeds.core.errors import DataError, RecipeError
 from feeds.core.schema import Field, fixed_bytes
 from feeds.core.tally import Tally
 from feeds.formats.tiledb.attributes import Feature
-from feeds.formats.tiledb.cells import SCAN_CELLS, Cells, Stored, box_shape, read_sparse
-from feeds.formats.tiledb.cutting import CHUNK_BYTES, Chunk, Grid, Load, split_heavy
-from feeds.formats.tiledb.member import ChunkReader, Member, chosen, counted_keys, grid_of
-from feeds.formats.tiledb.pinned import Box, Snapshot, bounds, plain_coordinate
-from feeds.formats.tiledb.written import Run
+from feeds.formats.tiledb.buffers import SCAN_CELLS, Buffers, CellType, read_sparse
+from feeds.formats.tiledb.coverage import Bounds, Run, bounds, box_shape
+from feeds.formats.tiledb.cutting import CHUNK_BYTES, KeyRange, Load, Tiling, split_heavy
+from feeds.formats.tiledb.fragments import plain_coordinate
+from feeds.formats.tiledb.member import ChunkReader, Member, chosen, counted_keys, tiling_of
+from feeds.formats.tiledb.version import ArrayVersion
 from feeds.order.arrays import Array
 
 Shape = tuple[int | None, ...]
@@ -32,12 +33,16 @@ AS_CELLS = 'read_tiledb(uri, shape="cells") gives a row for each cell'
 
 class SparseMatrix(Member):
     def __init__(
-        self, snapshot: Snapshot, array: Any, features: Mapping[str, Feature], shape: Shape | None
+        self,
+        version: ArrayVersion,
+        array: Any,
+        features: Mapping[str, Feature],
+        shape: Shape | None,
     ) -> None:
-        super().__init__(snapshot, array)
+        super().__init__(version, array)
         self._features = features
-        self._dimensions = tuple(Stored.of(dimension) for dimension in array.schema.domain)
-        self._written, cells = _written(snapshot, array, self._dimensions)
+        self._dimensions = tuple(CellType.of(dimension) for dimension in array.schema.domain)
+        self._written, cells = _written(version, array, self._dimensions)
         self._box = _extent(array, self._written, shape)
         rows, *row = box_shape(self._box)
         if rows > cells + MAX_EMPTY_ROWS or math.prod(row) > MAX_ROW_CELLS:
@@ -57,20 +62,20 @@ class SparseMatrix(Member):
         self._load = Load(
             [
                 (tile[0], fragment.cells * self._weight / len(fragment.tiles))
-                for fragment in snapshot.fragments
+                for fragment in version.fragments
                 for tile in fragment.tiles or ()
             ]
         )
         # Within a space tile, cells in row-major order can be read from any row on.
-        grid = grid_of(array.schema.domain.dim(0))
-        is_small = grid.tile * self.row_bytes <= 4 * CHUNK_BYTES and grid.tile < rows
-        self.grid = grid if is_small else Grid(self._box[0][0], 1)
-        self._remark(snapshot)
+        tiling = tiling_of(array.schema.domain.dim(0))
+        is_small = tiling.tile * self.row_bytes <= 4 * CHUNK_BYTES and tiling.tile < rows
+        self.tiling = tiling if is_small else Tiling(self._box[0][0], 1)
+        self._remark(version)
 
-    def refined(self, chunks: list[Chunk]) -> list[Chunk]:
+    def refined(self, chunks: list[KeyRange]) -> list[KeyRange]:
         return split_heavy(chunks, self._load, self.row_bytes)
 
-    def nbytes(self, chunks: Sequence[Chunk], columns: Sequence[str]) -> Array:
+    def nbytes(self, chunks: Sequence[KeyRange], columns: Sequence[str]) -> Array:
         rows = np.array([chunk.rows for chunk in chunks], np.int64)
         cell_bytes = sum(self._cell_bytes[name] for name in columns)
         cells: Array = self._load.of(chunks) * cell_bytes // self._weight
@@ -78,7 +83,7 @@ class SparseMatrix(Member):
 
     def reader(self, columns: Sequence[str]) -> ChunkReader:
         features = chosen(self._features, columns)
-        return _Reader(self._dimensions, self._box[1:], self._written, features)
+        return _MatrixReader(self._dimensions, self._box[1:], self._written, features)
 
     def _field(self, name: str, cell: Field, row: list[int]) -> Field:
         if cell.is_text or cell.is_ragged:
@@ -89,8 +94,8 @@ class SparseMatrix(Member):
             )
         return cell if cell.problem else Field(cell.dtype, (*row, *cell.shape), sparse=True)
 
-    def _remark(self, snapshot: Snapshot) -> None:
-        spans = [tile[0][1] - tile[0][0] + 1 for f in snapshot.fragments for tile in f.tiles]
+    def _remark(self, version: ArrayVersion) -> None:
+        spans = [tile[0][1] - tile[0][0] + 1 for f in version.fragments for tile in f.tiles]
         times = sum(spans) * self.row_bytes // max(len(spans), 1) // CHUNK_BYTES
         if times > 4 and len(spans) > 1:
             self.remarks.append(
@@ -101,13 +106,15 @@ class SparseMatrix(Member):
 
 
 @dataclass(frozen=True)
-class _Reader:
-    dimensions: tuple[Stored, ...]
-    row: Box
-    written: Box | None
+class _MatrixReader:
+    dimensions: tuple[CellType, ...]
+    row: Bounds
+    written: Bounds | None
     features: Mapping[str, Feature]
 
-    def __call__(self, array: Any, chunk: Chunk, tally: Tally) -> tuple[Column, dict[str, Column]]:
+    def __call__(
+        self, array: Any, chunk: KeyRange, tally: Tally
+    ) -> tuple[Column, dict[str, Column]]:
         keys = counted_keys(chunk, self.dimensions[0])
         if not self.features:
             return keys, {}
@@ -133,26 +140,24 @@ class _Reader:
         places = places.astype(place_dtype(shape))
         return keys, {n: Sparse.of(offsets, places, c, shape) for n, c in columns.items()}
 
-    def _cells(self, array: Any, chunk: Chunk) -> dict[str, Cells]:
+    def _cells(self, array: Any, chunk: KeyRange) -> dict[str, Buffers]:
         wanted = [*self.dimensions, *(s for one in self.features.values() for s in one.stored)]
         if self.written:  # `shape=` may reach past the domain, where TileDB refuses to look
             rows = (max(chunk.first, self.written[0][0]), min(chunk.last, self.written[0][1]))
             if rows[0] <= rows[1]:
                 return read_sparse(array, (rows,), wanted)
-        return {stored.name: Cells(np.zeros(0, stored.item), None, None) for stored in wanted}
+        return {stored.name: Buffers(np.zeros(0, stored.item), None, None) for stored in wanted}
 
 
 def _written(
-    snapshot: Snapshot, array: Any, dimensions: Sequence[Stored]
-) -> tuple[Box | None, int]:
+    version: ArrayVersion, array: Any, dimensions: Sequence[CellType]
+) -> tuple[Bounds | None, int]:
     """The bounds of the cells, and about how many there are."""
-    if all(fragment.end <= snapshot.pinned.timestamp for fragment in snapshot.fragments):
-        return snapshot.box, sum(fragment.cells for fragment in snapshot.fragments)
+    if all(fragment.end <= version.pinned.timestamp for fragment in version.fragments):
+        return version.box, sum(fragment.cells for fragment in version.fragments)
     # Later writes were consolidated in, and the footers count their cells too.
     boxes, count = [], 0
-    for index, (first, last) in enumerate(
-        snapshot.ranges(SCAN_CELLS // array.schema.capacity or 1)
-    ):
+    for index, (first, last) in enumerate(version.ranges(SCAN_CELLS // array.schema.capacity or 1)):
         cells = read_sparse(array, ((first + bool(index), last),), dimensions)
         axes = [cells[dimension.name].values for dimension in dimensions]
         if len(axes[0]):
@@ -186,7 +191,7 @@ def _summed(cells: Column, starts: Array, subject: str) -> Column:
     return Dense(sums)
 
 
-def _extent(array: Any, written: Box | None, shape: Shape | None) -> Box:
+def _extent(array: Any, written: Bounds | None, shape: Shape | None) -> Bounds:
     """The coordinates that the rows, and the places in a row, stand for."""
     schema = array.schema
     if shape is not None and len(shape) != schema.ndim:
@@ -210,7 +215,7 @@ def _extent(array: Any, written: Box | None, shape: Shape | None) -> Box:
                     f"places from {_origin(start, used)}, but cells were written from {used[0]} to "
                     f"{used[1]}. Give a larger size, or None."
                 )
-            if axis == 0 and first + size - 1 > np.iinfo(Stored.of(dimension).item).max:
+            if axis == 0 and first + size - 1 > np.iinfo(CellType.of(dimension).item).max:
                 raise RecipeError(
                     f"read_tiledb: shape={shape} has more rows than dimension {dimension.name!r} "
                     f"of {array.uri}, which is {dimension.dtype}, can number. Give fewer."

@@ -9,15 +9,17 @@ import numpy as np
 from feeds.columns.base import Column, Dense
 from feeds.core.schema import Schema
 from feeds.core.tally import Tally
+from feeds.formats.tiledb import native
 from feeds.formats.tiledb.attributes import Attribute, Feature
-from feeds.formats.tiledb.cells import Stored
-from feeds.formats.tiledb.cutting import Chunk, Grid, chunk_rows, cut_runs
-from feeds.formats.tiledb.pinned import Snapshot, plain_coordinate
-from feeds.formats.tiledb.written import Run, length
+from feeds.formats.tiledb.buffers import CellType
+from feeds.formats.tiledb.coverage import Run, length
+from feeds.formats.tiledb.cutting import KeyRange, Tiling, chunk_rows, cut_runs
+from feeds.formats.tiledb.fragments import plain_coordinate
+from feeds.formats.tiledb.version import ArrayVersion
 from feeds.order.arrays import Array
 
 # Gives a chunk's coordinates on the first dimension, and its other columns. It is picklable.
-ChunkReader = Callable[[Any, Chunk, Tally], tuple[Column, dict[str, Column]]]
+ChunkReader = Callable[[Any, KeyRange, Tally], tuple[Column, dict[str, Column]]]
 
 
 class Member(ABC):
@@ -25,14 +27,14 @@ class Member(ABC):
 
     schema: Schema  # without the first dimension
     runs: list[Run] | None  # its rows; None unless each is one integer coordinate
-    grid: Grid
+    tiling: Tiling
     widths: dict[str, int]  # about the bytes of a row in each column, but for sparse ones
 
-    def __init__(self, snapshot: Snapshot, array: Any) -> None:
+    def __init__(self, version: ArrayVersion, array: Any) -> None:
         first = array.schema.domain.dim(0)
-        self.pinned = snapshot.pinned
-        self.uri = snapshot.pinned.uri
-        self.identity = snapshot.identity
+        self.pinned = version.pinned
+        self.uri = version.pinned.uri
+        self.identity = version.identity
         self.key = Attribute.of(array, first)
         self.dropped: dict[str, int] = {}
         self.remarks: list[str] = []
@@ -51,30 +53,30 @@ class Member(ABC):
         shown = ", ".join(f"{first} to {last}" for first, last in runs[:3])
         return f"{length(runs):,} rows ({shown or 'none'}{', ...' if runs[3:] else ''})"
 
-    def chunks(self, row_bytes: int) -> list[Chunk]:
+    def chunks(self, row_bytes: int) -> list[KeyRange]:
         """The cut, when a row takes `row_bytes` together with those that it is joined to."""
         assert self.runs is not None
-        step = chunk_rows(length(self.runs), row_bytes, self.grid.tile)
-        return cut_runs(self.runs, self.grid, step)
+        step = chunk_rows(length(self.runs), row_bytes, self.tiling.tile)
+        return cut_runs(self.runs, self.tiling, step)
 
-    def refined(self, chunks: list[Chunk]) -> list[Chunk]:
+    def refined(self, chunks: list[KeyRange]) -> list[KeyRange]:
         """The cut with any further borders that this array needs."""
         return chunks
 
-    def nbytes(self, chunks: Sequence[Chunk], columns: Sequence[str]) -> Array:
+    def nbytes(self, chunks: Sequence[KeyRange], columns: Sequence[str]) -> Array:
         rows = np.array([chunk.rows for chunk in chunks], np.int64)
         return rows * sum(self.widths[name] for name in columns)
 
 
-def counted_keys(chunk: Chunk, key: Stored) -> Column:
+def counted_keys(chunk: KeyRange, key: CellType) -> Column:
     """The coordinates of a chunk that has a row for each."""
     return Dense(np.arange(chunk.rows).astype(key.item) + key.item.type(chunk.first))
 
 
-def grid_of(dimension: Any) -> Grid:
+def tiling_of(dimension: Any) -> Tiling:
     first, last = map(plain_coordinate, dimension.domain)
-    tile = dimension._tile
-    return Grid(first, last - first + 1 if tile is None else max(int(plain_coordinate(tile)), 1))
+    tile = native.tile_extent(dimension)
+    return Tiling(first, last - first + 1 if tile is None else max(int(plain_coordinate(tile)), 1))
 
 
 def chosen(features: Mapping[str, Feature], columns: Sequence[str]) -> dict[str, Feature]:

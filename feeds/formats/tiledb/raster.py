@@ -18,9 +18,12 @@ from feeds.core.tally import Tally
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.attributes import Feature, attributes_of, read_rows
+from feeds.formats.tiledb.coverage import NEVER_WRITTEN, Bounds, covers
+from feeds.formats.tiledb.cutting import Tiling
 from feeds.formats.tiledb.evolution import without_unwritten
-from feeds.formats.tiledb.member import grid_of
-from feeds.formats.tiledb.pinned import CHANGED_REMEDY, Pinned, Snapshot, digest
+from feeds.formats.tiledb.fragments import digest
+from feeds.formats.tiledb.member import tiling_of
+from feeds.formats.tiledb.pinned import PinnedArray
 from feeds.formats.tiledb.raster_chunks import (
     MAX_BYTES,
     Chunking,
@@ -29,7 +32,7 @@ from feeds.formats.tiledb.raster_chunks import (
     chunk_spans,
 )
 from feeds.formats.tiledb.stitched import refuse_half_stitched
-from feeds.formats.tiledb.written import NEVER_WRITTEN, covers
+from feeds.formats.tiledb.version import CHANGED_REMEDY, ArrayVersion
 from feeds.order.arrays import Array
 from feeds.order.windows import FILLED_EDGES, Box, Grid, piece_ends
 from feeds.windows import sliding
@@ -54,12 +57,12 @@ class RasterSource(ListedSource):
         columns: Sequence[str] | None,
         timestamp: int | None,
     ) -> None:
-        snapshot, uri = Snapshot.take(address, timestamp), address.uri
-        self._pinned, self._window = snapshot.pinned, window
-        self._metadata = snapshot.metadata()
+        version, uri = ArrayVersion.take(address, timestamp), address.uri
+        self._pinned, self._window = version.pinned, window
+        self._metadata = version.metadata()
         refuse_half_stitched(uri, self._metadata)
-        self._features, tilings = self._pinned.read_once(partial(_attributes_and_tiles, snapshot))
-        if (box := snapshot.box) is None:
+        self._features, tilings = self._pinned.read_once(partial(_attributes_and_tiles, version))
+        if (box := version.box) is None:
             raise DataError(f"{uri} is empty: no cell was ever written to it. Write it first.")
         self._corner = tuple(first for first, _ in box)
         grid = sliding.grid_of(window, [last - first + 1 for first, last in box], f"{CALL}, {uri}")
@@ -77,8 +80,8 @@ class RasterSource(ListedSource):
         bounds = tuple(axis.bounds(span) for axis, span in zip(axes, spans, strict=True))
         self._chunking = Chunking(grid, bounds)
         self._written: Array | None = None  # (fragments, axes, 2), where they leave holes
-        if not covers([fragment.box for fragment in snapshot.fragments], box):
-            self._written = np.array([self._relative(f.box) for f in snapshot.fragments])
+        if not covers([fragment.box for fragment in version.fragments], box):
+            self._written = np.array([self._relative(f.box) for f in version.fragments])
         rows = self._row_counts()
         self._chunks = np.flatnonzero(rows)
         rows, left_out = rows[self._chunks], grid.count - int(rows.sum())
@@ -86,11 +89,11 @@ class RasterSource(ListedSource):
         self.manifest = Manifest(
             rows=rows,
             nbytes=held * cell_bytes + rows * 8 * len(axes),
-            identity=digest(snapshot.identity, spans),
-            summary=f"{int(rows.sum()):,} windows at timestamp={snapshot.timestamp}",
+            identity=digest(version.identity, spans),
+            summary=f"{int(rows.sum()):,} windows at timestamp={version.timestamp}",
             dropped={NEVER_WRITTEN: left_out} if left_out else {},
         )
-        self._remarks = _remarks(snapshot, axes, spans, cell_bytes)
+        self._remarks = _remarks(version, axes, spans, cell_bytes)
         if left_out:
             warnings.warn(
                 f"{left_out:,} of the {grid.count:,} windows of {uri} have cells that were never "
@@ -111,7 +114,7 @@ class RasterSource(ListedSource):
         return self._remarks
 
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
-        raster = _Raster(
+        raster = _RasterReader(
             self._pinned,
             self._corner,
             self._window,
@@ -134,7 +137,7 @@ class RasterSource(ListedSource):
             schema[name] = cell if cell.problem else piece_field(self._window, whole, subject)
         return schema | {ORIGIN: Field("int64", (len(grid.axes),))}
 
-    def _relative(self, box: Box) -> Box:
+    def _relative(self, box: Bounds) -> Box:
         """TileDB's first and last coordinates as starts and stops, counted from the corner."""
         return tuple((a - at, b - at + 1) for (a, b), at in zip(box, self._corner, strict=True))
 
@@ -146,17 +149,17 @@ class RasterSource(ListedSource):
             return counts
         return np.array([self._chunk(number).kept().sum() for number in range(len(counts))])
 
-    def _chunk(self, number: int) -> "_Chunk":
-        chunk = _Chunk(self._chunking.grid, self._chunking.windows_of(number), None)
+    def _chunk(self, number: int) -> "_WindowBox":
+        chunk = _WindowBox(self._chunking.grid, self._chunking.windows_of(number), None)
         if self._written is None:
             return chunk
         low, high = np.array(chunk.cells).T
         boxes = np.clip(self._written, low[:, None], high[:, None])
-        return _Chunk(chunk.grid, chunk.windows, boxes[(np.diff(boxes) > 0).all(axis=(1, 2))])
+        return _WindowBox(chunk.grid, chunk.windows, boxes[(np.diff(boxes) > 0).all(axis=(1, 2))])
 
 
 @dataclass(frozen=True, eq=False)
-class _Chunk:
+class _WindowBox:
     grid: Grid
     windows: Box
     written: Array | None  # (boxes, axes, 2); None if all is
@@ -191,24 +194,24 @@ class _Chunk:
 
 
 @dataclass(frozen=True)
-class _Raster:
+class _RasterReader:
     """What a task needs to read any chunk."""
 
-    pinned: Pinned
+    pinned: PinnedArray
     corner: tuple[int, ...]
     window: SlidingWindow
     features: dict[str, Feature]
     schema: Schema
 
-    def read(self, chunks: list[_Chunk], tally: Tally) -> Iterator[tuple[int, Rows]]:
+    def read(self, chunks: list[_WindowBox], tally: Tally) -> Iterator[tuple[int, Rows]]:
         return ((index, self._rows(chunk, tally)) for index, chunk in enumerate(chunks))
 
-    def _rows(self, chunk: _Chunk, tally: Tally) -> Rows:
+    def _rows(self, chunk: _WindowBox, tally: Tally) -> Rows:
         origins, spans = chunk.origins(), chunk.cells
         lengths = np.broadcast_to(chunk.grid.shape, origins.shape)
         ends = piece_ends(sliding.rules_of(self.window), lengths, origins)
         box = tuple((at + a, at + b - 1) for at, (a, b) in zip(self.corner, spans, strict=True))
-        found = self.pinned.read(lambda array: read_rows(array, box, self.features, tally))
+        found = self.pinned.read(read_rows, box, self.features, tally)
         low = np.array(spans)[:, 0]
         columns = {
             name: self._pieces(cells, origins - low, ends - low, self.schema[name])
@@ -229,16 +232,15 @@ class _Raster:
 
 
 def _attributes_and_tiles(
-    snapshot: Snapshot, array: Any
-) -> tuple[dict[str, Feature], list[tuple[int, int]]]:
+    version: ArrayVersion, array: Any
+) -> tuple[dict[str, Feature], list[Tiling]]:
     if array.schema.sparse:
         raise RecipeError(
             f"{CALL} cuts a dense array, but {array.uri} is sparse. Open it with read_tiledb, and "
             "cut its rows with slide."
         )
-    grids = [grid_of(dimension) for dimension in array.schema.domain]
-    features = without_unwritten(snapshot, array, attributes_of(array))
-    return features, [(grid.origin, grid.tile) for grid in grids]
+    features = without_unwritten(version, array, attributes_of(array))
+    return features, [tiling_of(dimension) for dimension in array.schema.domain]
 
 
 def _spans(axes: Sequence[TiledAxis], cell_bytes: int, uri: str) -> list[int]:
@@ -259,9 +261,9 @@ def _spans(axes: Sequence[TiledAxis], cell_bytes: int, uri: str) -> list[int]:
 
 
 def _remarks(
-    snapshot: Snapshot, axes: Sequence[TiledAxis], spans: Sequence[int], cell_bytes: int
+    version: ArrayVersion, axes: Sequence[TiledAxis], spans: Sequence[int], cell_bytes: int
 ) -> list[str]:
-    uri, remarks = snapshot.pinned.uri, []
+    uri, remarks = version.pinned.uri, []
     waste = math.prod(axis.waste(span) for axis, span in zip(axes, spans, strict=True))
     total = cell_bytes * math.prod(tiled.axis.length for tiled in axes)
     if waste > NOTABLE_WASTE and total > MAX_BYTES:
@@ -269,7 +271,7 @@ def _remarks(
             f"Each tile of {uri} is fetched about {float(waste):.1f} times an epoch. Use tiles of "
             "about 1 MB or less, or windows that are smaller or overlap less."
         )
-    if any(fragment.start < fragment.end for fragment in snapshot.fragments):
+    if any(fragment.start < fragment.end for fragment in version.fragments):
         remarks.append(
             f"{uri} was consolidated, so cells that were never written cannot be told from data. "
             "If it had any, filter out the windows that hold fill values."

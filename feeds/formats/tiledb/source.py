@@ -14,19 +14,21 @@ from feeds.core.errors import DataError, FeedWarning, RecipeError
 from feeds.core.schema import Schema, require_columns
 from feeds.core.tally import Tally
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
-from feeds.formats.tiledb import layout
+from feeds.formats.tiledb import flattened
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.attributes import attributes_of
-from feeds.formats.tiledb.cutting import Chunk
+from feeds.formats.tiledb.coverage import length
+from feeds.formats.tiledb.cutting import KeyRange
 from feeds.formats.tiledb.dense import PARTLY_WRITTEN, DenseArray
 from feeds.formats.tiledb.evolution import without_unwritten
+from feeds.formats.tiledb.fragments import digest
 from feeds.formats.tiledb.joining import shared_chunks
 from feeds.formats.tiledb.matrix import Shape, SparseMatrix
 from feeds.formats.tiledb.member import ChunkReader, Member
-from feeds.formats.tiledb.pinned import CHANGED_REMEDY, Pinned, Snapshot, digest, now
+from feeds.formats.tiledb.pinned import PinnedArray
 from feeds.formats.tiledb.stitched import refuse_half_stitched
 from feeds.formats.tiledb.table import SparseTable
-from feeds.formats.tiledb.written import length
+from feeds.formats.tiledb.version import CHANGED_REMEDY, ArrayVersion, now
 
 Extent = Shape | Literal["cells"] | None
 
@@ -46,16 +48,16 @@ class TileDBSource(ListedSource):
         timestamp: int | None,
     ) -> None:
         timestamp = now() if timestamp is None and len(addresses) > 1 else timestamp
-        snapshots = {n: Snapshot.take(a, timestamp, tiles=True) for n, a in addresses.items()}
+        versions = {n: ArrayVersion.take(a, timestamp, tiles=True) for n, a in addresses.items()}
         is_shared = None in shapes and None not in addresses
         self._metadata: dict[str, object] = {}
         self._members: dict[str | None, Member] = {}
-        for name, snapshot in snapshots.items():
-            metadata = snapshot.metadata()
+        for name, version in versions.items():
+            metadata = version.metadata()
             opening = partial(
-                _member, snapshot, metadata, shapes.get(name, shapes.get(None)), is_shared
+                _member, version, metadata, shapes.get(name, shapes.get(None)), is_shared
             )
-            self._members[name] = snapshot.pinned.read_once(opening)
+            self._members[name] = version.pinned.read_once(opening)
             self._metadata |= {k: v for k, v in metadata.items() if k not in self._metadata}
         members = list(self._members.values())
         self._key = members[0].key.own.name
@@ -64,7 +66,7 @@ class TileDBSource(ListedSource):
         self._chunks = shared_chunks(members)
         uris = {name: address.uri for name, address in addresses.items()}
         self.label = f"read_tiledb({uris.get(None, uris)!r})"
-        self.manifest = self._manifest(max(one.timestamp for one in snapshots.values()))
+        self.manifest = self._manifest(max(one.timestamp for one in versions.values()))
         if partly := self.manifest.dropped.get(PARTLY_WRITTEN):
             warnings.warn(
                 f"{partly:,} rows of {self.label} lack cells that other rows have, and are "
@@ -74,12 +76,14 @@ class TileDBSource(ListedSource):
             )
 
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
-        parts: list[_Part] = []
+        parts: list[_MemberReader] = []
         for name, member in self._members.items():
             names = self._columns_of(name, columns)
             # The first array gives the coordinates, so that they have its type.
             if names or (not parts and self._key in columns):
-                parts.append(_Part(member.pinned, member.reader(list(names.values())), names))
+                parts.append(
+                    _MemberReader(member.pinned, member.reader(list(names.values())), names)
+                )
         origins = tuple(part.pinned.uri for part in parts)
         chunks = [self._chunks[span.chunk] for span in spans]
         return partial(_read, parts, chunks, self._key, tuple(columns), origins)
@@ -112,7 +116,7 @@ class TileDBSource(ListedSource):
         if columns is not None:
             require_columns(schema, columns, "read_tiledb")
             return {name: schema[name] for name in columns}
-        if None in self._members and layout.LAYOUT_KEY in self._metadata:
+        if None in self._members and flattened.LAYOUT_KEY in self._metadata:
             del schema[self._key]  # what was written comes back as it went in
         return schema
 
@@ -137,15 +141,15 @@ class TileDBSource(ListedSource):
 
 
 @dataclass(frozen=True)
-class _Part:
-    pinned: Pinned
+class _MemberReader:
+    pinned: PinnedArray
     read: ChunkReader
     names: dict[str, str]  # each column's name in the array
 
 
 def _read(
-    parts: list[_Part],
-    chunks: list[Chunk],
+    parts: list[_MemberReader],
+    chunks: list[KeyRange],
     key: str,
     columns: tuple[str, ...],
     origins: tuple[str, ...],
@@ -154,47 +158,45 @@ def _read(
     for index, chunk in enumerate(chunks):
         found: dict[str, Column] = {}
         for part in parts:
-            keys, own = part.pinned.read(partial(_read_part, part.read, chunk, tally))
+            keys, own = part.pinned.read(part.read, chunk, tally)
             found.setdefault(key, keys)
             found |= {column: own[name] for column, name in part.names.items()}
         yield index, Rows({name: found[name] for name in columns}, chunk.rows, origins)
 
 
-def _read_part(
-    read: ChunkReader, chunk: Chunk, tally: Tally, array: Any
-) -> tuple[Column, dict[str, Column]]:
-    return read(array, chunk, tally)
-
-
 def _member(
-    snapshot: Snapshot, metadata: Mapping[str, object], shape: Extent, is_shared: bool, array: Any
+    version: ArrayVersion,
+    metadata: Mapping[str, object],
+    shape: Extent,
+    is_shared: bool,
+    array: Any,
 ) -> Member:
-    uri, schema = snapshot.pinned.uri, array.schema
+    uri, schema = version.pinned.uri, array.schema
     refuse_half_stitched(uri, metadata)
-    features = without_unwritten(snapshot, array, attributes_of(array))
+    features = without_unwritten(version, array, attributes_of(array))
     is_grid = schema.ndim > 1 and all(d.dtype.kind in "iumM" for d in schema.domain)
     has_shape = schema.ndim == 1 or (schema.sparse and (shape or not is_grid))
-    if not snapshot.fragments and not has_shape and schema.current_domain.is_empty:
+    if not version.fragments and not has_shape and schema.current_domain.is_empty:
         raise DataError(f"{uri} is empty: no cell was ever written to it. Write its rows first.")
     member: Member
     if schema.sparse and is_grid and shape != "cells":
-        member = SparseMatrix(snapshot, array, features, shape)
+        member = SparseMatrix(version, array, features, shape)
     elif shape is not None and not is_shared and not (schema.sparse and shape == "cells"):
         raise RecipeError(
             f"read_tiledb: shape= is for sparse arrays of two or more integer dimensions, and "
             f"{uri} is {'a table' if schema.sparse else 'dense'}. Leave it out."
         )
     elif schema.sparse:
-        member = SparseTable(snapshot, array, features)
-    elif layout.LAYOUT_KEY in metadata and schema.ndim == 1:
-        member = DenseArray(snapshot, array, layout.stored_features(uri, metadata, features))
-        if length(member.runs or []) != metadata[layout.ROWS_KEY]:
-            raise layout.unfinished(uri)
+        member = SparseTable(version, array, features)
+    elif flattened.LAYOUT_KEY in metadata and schema.ndim == 1:
+        member = DenseArray(version, array, flattened.stored_features(uri, metadata, features))
+        if length(member.runs or []) != metadata[flattened.ROWS_KEY]:
+            raise flattened.unfinished(uri)
     else:
-        member = DenseArray(snapshot, array, features)
-    if len(snapshot.fragments) > MANY_FRAGMENTS:
+        member = DenseArray(version, array, features)
+    if len(version.fragments) > MANY_FRAGMENTS:
         member.remarks.append(
-            f"{uri} has {len(snapshot.fragments):,} fragments, so it opens slowly. Run "
+            f"{uri} has {len(version.fragments):,} fragments, so it opens slowly. Run "
             'tiledb.consolidate with "sm.consolidation.mode" set to "fragment_meta".'
         )
     return member

@@ -16,32 +16,33 @@ from feeds.columns.text import Text, text_buffers
 from feeds.core.errors import DataError
 from feeds.core.tally import Tally
 from feeds.formats.tiledb.attributes import Attribute, Feature, cell_widths
-from feeds.formats.tiledb.cells import SCAN_CELLS, Cells, Stored, read_sparse
-from feeds.formats.tiledb.cutting import Chunk, Grid, chunk_rows
+from feeds.formats.tiledb.buffers import SCAN_CELLS, Buffers, CellType, read_sparse
+from feeds.formats.tiledb.coverage import Run, length, merged
+from feeds.formats.tiledb.cutting import KeyRange, Tiling, chunk_rows
+from feeds.formats.tiledb.fragments import digest, plain_coordinate
 from feeds.formats.tiledb.member import ChunkReader, Member, chosen
-from feeds.formats.tiledb.pinned import Snapshot, digest, plain_coordinate
-from feeds.formats.tiledb.written import Run, length, merged
+from feeds.formats.tiledb.version import ArrayVersion
 from feeds.order.arrays import Array
 
 MAX_RUNS = 100_000
 
 
 class SparseTable(Member):
-    def __init__(self, snapshot: Snapshot, array: Any, features: Mapping[str, Feature]) -> None:
-        super().__init__(snapshot, array)
+    def __init__(self, version: ArrayVersion, array: Any, features: Mapping[str, Feature]) -> None:
+        super().__init__(version, array)
         schema = array.schema
         self._dimensions = tuple(Attribute.of(array, dimension) for dimension in schema.domain)
         self._features = {one.own.name: one for one in self._dimensions[1:]} | dict(features)
         self.schema = {name: one.cell for name, one in self._features.items()}
-        self.widths = cell_widths(self._features, partial(_sample, snapshot, array))
-        self._cells = sum(fragment.cells for fragment in snapshot.fragments)
+        self.widths = cell_widths(self._features, partial(_sample, version, array))
+        self._cells = sum(fragment.cells for fragment in version.fragments)
         self._capacity = schema.capacity
-        self._ranges = snapshot.ranges(max(SCAN_CELLS // schema.capacity, 1))
-        self._counted: list[Chunk] = []
+        self._ranges = version.ranges(max(SCAN_CELLS // schema.capacity, 1))
+        self._counted: list[KeyRange] = []
         self._has_duplicates = False
         self.keys_digest = ""  # of all coordinates, once they are counted
-        self.runs = self._stated_runs(snapshot, schema)
-        self.grid = Grid(self.runs[0][0] if self.runs else 0, schema.capacity)
+        self.runs = self._stated_runs(version, schema)
+        self.tiling = Tiling(self.runs[0][0] if self.runs else 0, schema.capacity)
 
     @property
     def extent(self) -> str:
@@ -53,7 +54,7 @@ class SparseTable(Member):
     def chunk_rows(self, row_bytes: int) -> int:
         return chunk_rows(max(self._cells, 1), row_bytes, self._capacity)
 
-    def count(self, step: int) -> list[Chunk]:
+    def count(self, step: int) -> list[KeyRange]:
         """Cuts the rows by a pass over their coordinates, and finds `runs` on the way.
 
         Fragments overwrite each other and cells get deleted, so no footer has the counts.
@@ -63,23 +64,23 @@ class SparseTable(Member):
             self.identity = digest(self.identity, self.pinned.marks)
             self.pinned = replace(self.pinned, needs_fragments=True)
         if self.runs:
-            self.grid = Grid(self.runs[0][0], self._capacity)
+            self.tiling = Tiling(self.runs[0][0], self._capacity)
         return self._counted
 
     def reader(self, columns: Sequence[str]) -> ChunkReader:
-        return _Reader(self._dimensions, chosen(self._features, columns))
+        return _TableReader(self._dimensions, chosen(self._features, columns))
 
-    def _stated_runs(self, snapshot: Snapshot, schema: Any) -> list[Run] | None:
+    def _stated_runs(self, version: ArrayVersion, schema: Any) -> list[Run] | None:
         """The rows, where each fragment has a cell at every coordinate that it spans."""
-        is_plain = schema.ndim == 1 and not schema.allows_duplicates and not snapshot.has_deletes
+        is_plain = schema.ndim == 1 and not schema.allows_duplicates and not version.has_deletes
         if not is_plain or "int" not in self.key.cell.dtype:
             return None
         # A consolidated fragment keeps overwritten cells too, so its count proves nothing.
-        is_full = all(f.start == f.end and f.cells == length(f.box) for f in snapshot.fragments)
-        return merged(f.box[0] for f in snapshot.fragments) if is_full else None
+        is_full = all(f.start == f.end and f.cells == length(f.box) for f in version.fragments)
+        return merged(f.box[0] for f in version.fragments) if is_full else None
 
-    def _cut(self, step: int, array: Any) -> tuple[list[Chunk], list[Run] | None]:
-        chunks: list[Chunk] = []
+    def _cut(self, step: int, array: Any) -> tuple[list[KeyRange], list[Run] | None]:
+        chunks: list[KeyRange] = []
         runs: list[Run] | None = [] if "int" in self.key.cell.dtype else None
         before, previous = 0, -1
         hashes = (hashlib.sha256(), hashlib.sha256())
@@ -93,9 +94,9 @@ class SparseTable(Member):
             firsts = starts[np.flatnonzero(np.diff(numbers, prepend=-1))].tolist()
             for start, stop in pairwise([*firsts, len(keys)]):
                 ends = (plain_coordinate(keys[at].as_py()) for at in (start, stop - 1))
-                chunk = Chunk(next(ends), next(ends), stop - start)
+                chunk = KeyRange(next(ends), next(ends), stop - start)
                 if (before + start) // step == previous:
-                    chunk = Chunk(chunks[-1].first, chunk.last, chunks.pop().rows + chunk.rows)
+                    chunk = KeyRange(chunks[-1].first, chunk.last, chunks.pop().rows + chunk.rows)
                 chunks.append(chunk)
             before, previous = before + len(keys), int(numbers[-1])
             runs = _extended(runs, keys.to_numpy()) if runs is not None and differs.all() else None
@@ -114,11 +115,13 @@ class SparseTable(Member):
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _TableReader:
     dimensions: tuple[Attribute, ...]
     features: Mapping[str, Feature]
 
-    def __call__(self, array: Any, chunk: Chunk, tally: Tally) -> tuple[Column, dict[str, Column]]:
+    def __call__(
+        self, array: Any, chunk: KeyRange, tally: Tally
+    ) -> tuple[Column, dict[str, Column]]:
         features = (*self.dimensions, *self.features.values())
         wanted = list(dict.fromkeys(stored for one in features for stored in one.stored))
         cells = read_sparse(array, ((chunk.first, chunk.last),), wanted)
@@ -160,6 +163,6 @@ def _extended(runs: list[Run], keys: Array) -> list[Run] | None:
     return merged([*runs, *zip(firsts.tolist(), lasts.tolist(), strict=True)])
 
 
-def _sample(snapshot: Snapshot, array: Any, wanted: list[Stored]) -> list[dict[str, Cells]]:
-    tiles = [tile for fragment in snapshot.fragments for tile in fragment.tiles]
+def _sample(version: ArrayVersion, array: Any, wanted: list[CellType]) -> list[dict[str, Buffers]]:
+    tiles = [tile for fragment in version.fragments for tile in fragment.tiles]
     return [read_sparse(array, min(tiles), wanted)] if tiles else []

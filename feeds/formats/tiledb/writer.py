@@ -12,14 +12,14 @@ import tiledb
 
 from feeds.columns.rows import Rows, regrouped, require_same_schema
 from feeds.columns.scan import Scan
-from feeds.core.errors import DataError, FeedError, RecipeError
+from feeds.core.errors import DataError, FeedError, RecipeError, flag
 from feeds.core.schema import Field, field_named, fixed_bytes
 from feeds.formats.tiledb.address import Address
-from feeds.formats.tiledb.cells import Stored
+from feeds.formats.tiledb.buffers import CellType, write_dense
 from feeds.formats.tiledb.cutting import MIN_CHUNKS
-from feeds.formats.tiledb.layout import LAYOUT_KEY, ROWS_KEY, Layout
-from feeds.formats.tiledb.pinned import now
-from feeds.formats.tiledb.writer_cells import encode, write_cells
+from feeds.formats.tiledb.encoding import encode
+from feeds.formats.tiledb.flattened import LAYOUT_KEY, ROWS_KEY, WrittenColumns
+from feeds.formats.tiledb.version import now
 from feeds.order.arrays import Array, offsets_of
 
 TILE_BYTES = 1 << 20
@@ -34,8 +34,8 @@ def write_tiledb(scan: Scan, uri: object, *, overwrite: bool, config: object) ->
     target = Address.of(uri, config, "write_tiledb")
     if not target.is_remote:
         target = replace(target, uri=os.path.realpath(target.uri))
-    is_taken = _is_taken(target, overwrite)
-    layout = Layout.of({name: _storable(scan, name) for name in scan.schema})
+    is_taken = _is_taken(target, flag("write_tiledb's overwrite", overwrite))
+    layout = WrittenColumns.of({name: _storable(scan, name) for name in scan.schema})
     starts = offsets_of(scan.pool_rows())
     rows = int(starts[-1])
     tile = _tile_rows(scan, rows)
@@ -60,7 +60,7 @@ class _PoolWriter:
     """A second run writes the same cells again, which changes nothing."""
 
     address: Address
-    layout: Layout
+    layout: WrittenColumns
     starts: Array  # (pools + 1,)
     timestamp: int
 
@@ -86,12 +86,8 @@ class _PoolWriter:
             for name, feature in features.items()
             for pair in zip(feature.stored, encode(rows[name], feature, name), strict=True)
         ]
-        uri, context = self.address.uri, self.address.context()
-        with (
-            self.address.errors("write"),
-            tiledb.open(uri, "w", timestamp=self.timestamp, ctx=context) as array,
-        ):
-            write_cells(array, first, len(rows), cells)
+        with self.address.errors("write"), self.address.open("w", self.timestamp) as array:
+            write_dense(array, ((first, first + len(rows) - 1),), cells)
 
 
 def _is_taken(target: Address, overwrite: bool) -> bool:
@@ -143,7 +139,7 @@ def _stored_bytes(rows: Rows) -> int:
     return sum(c.nbytes if c.field.sparse else c.expanded_bytes for c in rows.columns.values())
 
 
-def _create(address: Address, layout: Layout, rows: int, tile: int) -> None:
+def _create(address: Address, layout: WrittenColumns, rows: int, tile: int) -> None:
     context = address.context()
     with address.errors("create"):
         bounds = (0, max(rows - 1, 0))
@@ -155,7 +151,7 @@ def _create(address: Address, layout: Layout, rows: int, tile: int) -> None:
     _put(address, LAYOUT_KEY, layout.to_json())
 
 
-def _attribute(stored: Stored, context: Any) -> Any:
+def _attribute(stored: CellType, context: Any) -> Any:
     return tiledb.Attr(
         stored.name,
         _TYPES.get(stored.dtype, stored.dtype),
@@ -167,7 +163,7 @@ def _attribute(stored: Stored, context: Any) -> Any:
 
 
 def _put(address: Address, key: str, value: object) -> None:
-    with address.errors("write"), tiledb.open(address.uri, "w", ctx=address.context()) as array:
+    with address.errors("write"), address.open("w") as array:
         array.meta[key] = value
 
 

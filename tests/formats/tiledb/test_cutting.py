@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feeds
-from feeds.formats.tiledb.cutting import Grid, chunk_rows, cut_runs
-from feeds.formats.tiledb.written import covers, merged, whole_rows
+from feeds.formats.tiledb.coverage import covers, merged, whole_rows
+from feeds.formats.tiledb.cutting import Tiling, chunk_rows, cut_runs
 from tests.tiledb_arrays import dense, manifest, matrix, table
 
 run = st.tuples(st.integers(0, 5), st.integers(0, 5)).map(lambda ends: tuple(sorted(ends)))
@@ -56,7 +56,7 @@ def test_the_cut_of_each_kind_never_changes(tmp_path):
 def test_chunks_hold_each_row_once_and_end_with_tiles(starts, tile, row_bytes):
     runs = merged((first, first + more) for first, more in starts)
     step = chunk_rows(len(coordinates(runs)), row_bytes, tile)
-    chunks = cut_runs(runs, Grid(-51, tile), step)
+    chunks = cut_runs(runs, Tiling(-51, tile), step)
     assert coordinates(chunks) == coordinates(runs)
     assert all(chunk.rows == chunk.last - chunk.first + 1 <= step for chunk in chunks)
     for before, after in pairwise(chunks):

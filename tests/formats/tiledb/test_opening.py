@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tiledb
@@ -48,7 +50,7 @@ def test_empty_arrays(tmp_path):
 def test_ways_to_spell_a_path(tmp_path, monkeypatch):
     uri = dense(tmp_path / "a é [1]%20", x=np.arange(3))
     monkeypatch.chdir(tmp_path)
-    spelt = [feeds.read_tiledb(one) for one in ("a é [1]%20", f"{uri}/", f"file://{uri}")]
+    spelt = [feeds.read_tiledb(one) for one in ("a é [1]%20", f"{uri}/", Path(uri).as_uri())]
     monkeypatch.chdir("/")
     assert [columns(feed)["x"] for feed in spelt] == [[0, 1, 2]] * 3
 

@@ -24,7 +24,7 @@ from feeds.core.errors import DataError
 from feeds.core.schema import TEXT_TYPES, Field, Schema
 from feeds.core.versions import readable_version
 from feeds.formats.tiledb.attributes import Feature, free_name, numbers_column, text_column
-from feeds.formats.tiledb.cells import Cells, Stored
+from feeds.formats.tiledb.buffers import Buffers, CellType
 from feeds.order.arrays import Array, offsets_of
 
 VERSION = 1
@@ -58,15 +58,15 @@ class Flattened:
         return not (self.cell.shape or self.cell.is_text or "complex" in self.cell.dtype)
 
     @property
-    def stored(self) -> tuple[Stored, ...]:
+    def stored(self) -> tuple[CellType, ...]:
         field, (values, *others) = self.cell, self.attributes
         is_nullable = not field.shape and (field.is_text or field.dtype in _NUMBERS)
         dtype = STORED_AS.get(field.dtype, field.dtype)
         index = place_dtype(self.inner_shape) if field.sparse else "int64"
-        own = Stored(values, dtype, 1 if self.is_single else None, is_nullable)
-        return (own, *(Stored(name, index, None) for name in others))
+        own = CellType(values, dtype, 1 if self.is_single else None, is_nullable)
+        return (own, *(CellType(name, index, None) for name in others))
 
-    def decode(self, array: Any, cells: Mapping[str, Cells]) -> Column:
+    def decode(self, array: Any, cells: Mapping[str, Buffers]) -> Column:
         try:
             return self._decode(array.uri, [cells[name] for name in self.attributes])
         except ValueError:
@@ -75,7 +75,7 @@ class Flattened:
                 f"{self.cell}, as its metadata says. Write the array again."
             ) from None
 
-    def _decode(self, uri: str, parts: list[Cells]) -> Column:
+    def _decode(self, uri: str, parts: list[Buffers]) -> Column:
         field, (values, offsets, valid) = self.cell, parts[0]
         nulls = None if field.shape or valid is None or valid.all() else valid == 0
         if offsets is None:
@@ -111,12 +111,12 @@ class Flattened:
 
 
 @dataclass(frozen=True)
-class Layout:
+class WrittenColumns:
     dimension: str
     columns: dict[str, Flattened]
 
     @classmethod
-    def of(cls, schema: Schema) -> "Layout":
+    def of(cls, schema: Schema) -> "WrittenColumns":
         taken = set(schema)
 
         def claim(name: str) -> str:
@@ -181,7 +181,7 @@ def _parsed(entry: Mapping[str, Any]) -> Flattened:
     return Flattened(field, tuple(map(str, entry["attributes"])))
 
 
-def _levels(lengths: list[Cells], offsets: Array) -> list[Array]:
+def _levels(lengths: list[Buffers], offsets: Array) -> list[Array]:
     """The offsets of each level of lists, from the rows inwards. `offsets` are the rows' items."""
     if not lengths:
         return [offsets]
