@@ -5,7 +5,14 @@ The public interface is `__all__`, with the `__all__` of `feeds.stages` and of `
 
 from typing import TYPE_CHECKING
 
-from feeds.core.errors import DataError, FeedError, FeedWarning, RecipeError, StateError
+from feeds.core.errors import (
+    DataError,
+    FeedError,
+    FeedWarning,
+    RecipeError,
+    StateError,
+    StorageError,
+)
 from feeds.core.lazy import lazy_names
 
 if TYPE_CHECKING:
@@ -39,6 +46,7 @@ __all__ = [
     "SlidingWindow",
     "StateError",
     "Stitcher",
+    "StorageError",
     "Vocab",
     "from_columns",
     "mix",

@@ -8,7 +8,7 @@ from feeds.api.outputs import Columns, Outputs
 from feeds.core.errors import whole_number
 from feeds.recipe import arranging
 from feeds.recipe.describe import describe
-from feeds.stages.base import RowStage, Stage
+from feeds.stages.base import NativeStage, RowStage
 from feeds.stages.cast import Cast
 from feeds.stages.fill_null import FillNull
 from feeds.stages.functions import Filter, FlatMap, Map, RandomMap
@@ -223,5 +223,5 @@ class Feed(Outputs):
     def __repr__(self) -> str:
         return describe(self._recipe)
 
-    def _then(self, stage: Stage) -> "Feed":
+    def _then(self, stage: NativeStage) -> "Feed":
         return Feed(self._recipe.then(stage))

@@ -1,7 +1,9 @@
 """What happened while rows were read."""
 
+import zlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -10,6 +12,11 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     warnings: dict[str, str] = field(default_factory=dict)  # by topic
+    trail: dict[str, int] = field(default_factory=dict)  # by stage; stays in the task
+
+    def note(self, stage: str, decisions: Any) -> None:
+        """Adds an array to the checksum of what decided the order, however the rows were cut."""
+        self.trail[stage] = zlib.crc32(decisions.tobytes(), self.trail.get(stage, 0))
 
     def warn(self, topic: str, message: str) -> None:
         """The message reaches the user as a FeedWarning, once for each topic, from a task too."""

@@ -19,7 +19,7 @@ from feeds.core.tally import Tally
 from feeds.formats.source import ListedSource, Span
 from feeds.order.arrays import Array
 from feeds.recipe.recipe import Step
-from feeds.stages.base import Context
+from feeds.stages.base import Calls, Context
 from feeds.stages.placed import Cutter, PlacedStage, Survey
 from feeds.tasks.chain import Chain, timed
 
@@ -65,7 +65,7 @@ class StagedChunks(Chunks):
     def reader(self, spans: Sequence[Span], columns: Collection[str] | None) -> ChunkReader:
         stages = Chain(self._inner.schema, self._steps, columns)
         # A function must get the same calls, however few of its rows are wanted.
-        if self._growth != 1 or any(step.stage.calls_user for step in self._steps):
+        if self._growth != 1 or any(step.stage.function for step in self._steps):
             spans = [Span(span.chunk) for span in spans]
         read = self._inner.reader(spans, stages.reads)
         return partial(_read_staged, read, stages, [s.chunk for s in spans], self._call_rows)
@@ -86,9 +86,8 @@ class PlacedChunks(Chunks):
         self.dropped = inner.dropped + dropped + Counter(dict(self._placement.dropped))
 
     def reader(self, spans: Sequence[Span], columns: Collection[str] | None) -> ChunkReader:
-        before, inputs = self._inner.schema, None
-        if before is not None and self.schema is not None:
-            inputs = self._stage.inputs(set(self.schema if columns is None else columns), before)
+        before = self._inner.schema
+        inputs = self._stage.inputs(None if columns is None else set(columns), before)
         inner_spans: list[Span] = []
         cuts: list[_Cut] = []
         for span in spans:
@@ -143,7 +142,11 @@ def _read_staged(
 ) -> Iterator[tuple[int, Rows]]:
     for index, pieces in groupby(read(epoch, tally), key=lambda piece: piece[0]):
         context = Context(
-            epoch=epoch, place=(chunks[index],), call_rows=call_rows, tally=tally, quota={}
+            epoch=epoch,
+            place=(chunks[index],),
+            calls=Calls(most_rows=call_rows, first_rows=128),
+            tally=tally,
+            quota={},
         )
         yield from ((index, rows) for rows in stages.run((rows for _, rows in pieces), context))
 

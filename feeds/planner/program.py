@@ -92,7 +92,7 @@ class Program:
         row_wise = [s for s in stages[:last] if not s.shuffles]
         if (
             not isinstance(self._supply, ChunkSupply)
-            or any(s.needs_pool or s.varies_by_epoch or s.limits_rows for s in row_wise)
+            or any(s.needs_neighbours or s.varies_by_epoch or s.limits_rows for s in row_wise)
             or any(s.rows_per_row(None) != 1 for s in stages[last:])
         ):
             return self.pool_rows(epoch if any(s.varies_by_epoch for s in stages) else 0)
@@ -163,7 +163,7 @@ class Program:
         """Of the rows after `stop` stages, where `chunks` gives those after `start` stages."""
         known = self.recipe.steps[stop - 1].surveys if stop else self.recipe.source_surveys
         staged = self._staged(chunks, start, stop)
-        calls_user = any(stage.calls_user for stage in self.recipe.stages[:stop])
+        calls_user = any(stage.function for stage in self.recipe.stages[:stop])
         key = (by, enough, calls_user and self.layout.call_rows)
         if key not in known:
             pool_rows = self.recipe.before(0).default_layout().pool_rows

@@ -47,7 +47,7 @@ def found_schema(recipe: Recipe) -> Schema:
     """The schema. Where a function hides it, the stages run here until a first row comes out."""
     if recipe.schema is not None:
         return recipe.schema
-    later = max(index for index, stage in enumerate(recipe.stages) if stage.calls_user)
+    later = max(index for index, stage in enumerate(recipe.stages) if stage.function)
     program = Program(sample := recipe.before(later + 1), sample.default_layout(), run_here)
     pieces = (rows for pool in program.pools(0) for rows in program.pipeline(pool, Tally()))
     if (first := next(pieces, None)) is None:

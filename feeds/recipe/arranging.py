@@ -8,7 +8,7 @@ from feeds.core.errors import RecipeError, one_of, whole_number
 from feeds.core.schema import column_names
 from feeds.order.dealing import Batching, Tail
 from feeds.recipe.recipe import Mix, Recipe, check_batch_schema
-from feeds.stages.base import Stage
+from feeds.stages.base import NativeStage
 from feeds.stages.rolling import Rolling
 from feeds.stages.shuffle import Shuffle
 from feeds.stages.split import GroupSplit, LastRowsSplit, RandomSplit
@@ -42,7 +42,7 @@ def take(recipe: Recipe, count: int) -> Recipe:
     for stage, schema in zip(stages[last_placed:], recipe.schemas[last_placed:], strict=False):
         is_random = is_random or stage.varies_by_epoch
         by_quota = (
-            by_quota or stage.needs_pool or (is_random and stage.rows_per_row(schema) is None)
+            by_quota or stage.needs_neighbours or (is_random and stage.rows_per_row(schema) is None)
         )
     ordinal = sum(stage.limits_rows for stage in stages)
     return recipe.then(
@@ -109,7 +109,7 @@ def split(
         )
     windows = [stage for stage in recipe.stages if stage.overlap != 0]
     stored_overlap = 0 if isinstance(recipe.source, Mix) else recipe.source.overlap
-    sides: list[Stage]
+    sides: list[NativeStage]
     if _one_column("train_test_split's by", by) is not None:
         if isinstance(size, int):
             raise RecipeError("train_test_split: with by=, test_size is a share of the groups.")
@@ -142,7 +142,7 @@ def _gap(recipe: Recipe, gap: int) -> int:
     return gap
 
 
-def _before_shuffle(recipe: Recipe, side: Stage) -> Recipe:
+def _before_shuffle(recipe: Recipe, side: NativeStage) -> Recipe:
     """A split must be the same in every epoch, so it goes by the order before any shuffle."""
     stages, schemas = recipe.stages, recipe.schemas
     first = next((index for index, stage in enumerate(stages) if stage.shuffles), len(stages))

@@ -10,7 +10,7 @@ from feeds.formats.source import ListedSource
 from feeds.order import pools
 from feeds.order.dealing import Batching
 from feeds.order.pools import Layout
-from feeds.stages.base import RowStage, Stage
+from feeds.stages.base import NativeStage, RowStage
 from feeds.stages.shuffle import Shuffle
 
 
@@ -34,7 +34,7 @@ class Mix:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    stage: Stage
+    stage: NativeStage
     schema: Schema | None  # after the stage; None once a user's function hides it
     # What passes have found out about the rows after the stage. Feeds that branch share it.
     surveys: dict[Any, Any] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Recipe:
     source_surveys: dict[Any, Any] = field(default_factory=dict)
 
     @property
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[NativeStage]:
         return [step.stage for step in self.steps]
 
     @property
@@ -89,7 +89,7 @@ class Recipe:
             return [found for part in self.source.parts.values() for found in part.sources()]
         return [(self.source, self)]
 
-    def then(self, stage: Stage) -> "Recipe":
+    def then(self, stage: NativeStage) -> "Recipe":
         self._check_order(stage)
         schema = None if self.schema is None else stage.output_schema(self.schema)
         return replace(self, steps=(*self.steps, Step(stage, schema)))
@@ -127,7 +127,7 @@ class Recipe:
             widest_row=widest,
         )
 
-    def _check_order(self, stage: Stage) -> None:
+    def _check_order(self, stage: NativeStage) -> None:
         earlier = self.stages
         if self.batching and (stage.orders_rows or not isinstance(stage, RowStage)):
             raise RecipeError(f"{stage} works on rows, not on batches. Call it before batch.")
@@ -137,7 +137,7 @@ class Recipe:
                 "with itertools.islice."
             )
         padder = next((one for one in earlier if one.pads_to_batch), None)
-        if padder and stage.calls_user:
+        if padder and stage.function:
             raise RecipeError(
                 f"{stage} cannot follow {padder}, whose width is known only in a batch. Call it "
                 "earlier, or give pad a length."
@@ -151,7 +151,7 @@ class Recipe:
         if stage.placed:
             self._check_counts_are_fixed(stage)
 
-    def _check_counts_are_fixed(self, stage: Stage) -> None:
+    def _check_counts_are_fixed(self, stage: NativeStage) -> None:
         if isinstance(self.source, Mix):
             raise RecipeError(
                 f"{stage} needs rows in storage order. Call it on each feed, before mix."

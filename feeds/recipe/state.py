@@ -81,7 +81,10 @@ def _order_shaping_calls(recipe: Recipe) -> list[str]:
     for index, stage in enumerate(stages):
         later = stages[index + 1 :]
         values_matter = is_bucketed or any(s.goes_by_values or s.group_column for s in later)
-        if stage.orders_rows or (stage.changes_values and values_matter):
+        if stage.orders_rows or (
+            type(stage).__name__ not in ("Cast", "Rename", "Select", "Stack", "Unflatten")
+            and values_matter
+        ):
             calls.append(str(stage))
     if batching and batching.bucket:
         calls.append(f"bucket({batching.bucket!r}, {batching.size}, {batching.max_tokens})")

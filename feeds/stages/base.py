@@ -1,17 +1,73 @@
 """The contract of a stage."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.objects import rows_from_user, rows_to_numpy
 from feeds.columns.rows import Rows
-from feeds.core.schema import Schema
+from feeds.core.schema import Field, Schema
 from feeds.core.tally import Tally
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """What a stage does to the columns. Whatever it leaves unsaid gets the safe answer.
+
+    `reads` are the columns that it needs: by default, all. `writes` is `{name: Field}` of those
+    that it adds or replaces; by default, only running it can tell. `drops` are those that it
+    removes. `made_from` can name, for a written column, the few of `reads` that it depends on.
+    """
+
+    reads: Collection[str] | None = None
+    writes: Mapping[str, Field] | None = None
+    drops: Collection[str] = ()
+    made_from: Mapping[str, Collection[str]] = field(default_factory=dict)
+
+
+def in_place(writes: Mapping[str, Field]) -> Spec:
+    """The spec of a stage that changes each of these columns by itself."""
+    return Spec(reads=list(writes), writes=writes, made_from={name: [name] for name in writes})
+
+
+UNTOUCHED = Spec(reads=(), writes={})
+
+
+class Stage(ABC):
+    """Says what it does to the rows and to the columns, and then does it. `Feed.apply` takes one.
+
+    `rows` is "same", "fewer" or "any". With a `seed`, each call also gets a numpy generator.
+    `str(stage)` goes into saved states, so it should name whatever decides the rows.
+    """
+
+    rows: str = "any"
+    seed: int | None = None
+
+    def spec(self, schema: Schema) -> Spec:
+        """Called when the feed is built, so this is the place to refuse a wrong column."""
+        return Spec()
+
+    @abstractmethod
+    def __call__(self, columns: Any, /, *rng: Any) -> Any:
+        """Gets many rows of the columns that it reads, as a dict of arrays.
+
+        It returns the columns that it writes; a boolean for each row if `rows` is "fewer"; and all
+        the new columns if `rows` is "any".
+        """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Calls:
+    """How rows are cut into calls of users' functions. Later calls go by the last one's result."""
+
+    most_rows: int
+    first_rows: int
+    fitting: dict[str, int] = field(default_factory=dict)  # known beforehand, by a stage's token
+    found: dict[str, tuple[int, int]] = field(default_factory=dict)  # rows that fit, and bytes made
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,43 +76,111 @@ class Context:
 
     epoch: int
     place: tuple[int, ...]  # differs between any two runs of stages in an epoch; seeds use it
-    call_rows: int  # the rows in one call of a user's function
+    calls: Calls
     tally: Tally
     quota: dict[int, int]  # the rows that may still pass each `take`, by its ordinal
 
 
-class Stage(ABC):
-    """A frozen value that says what it does to the schema, and then does it to rows."""
+class NativeStage(Stage):
+    """A stage with the fast path that tasks use: `run`, on columns that are still narrow.
 
-    orders_rows: ClassVar[bool] = False  # chooses, repeats or reorders rows, so states record it
-    changes_values: ClassVar[bool] = False  # recorded too, if a later stage goes by the values
-    goes_by_values: ClassVar[bool] = False  # which rows come out depends on what they hold
-    needs_pool: ClassVar[bool] = False  # its result depends on which rows share a pool
-    varies_by_epoch: ClassVar[bool] = False
-    calls_user: ClassVar[bool] = False
-    adds_rows: ClassVar[bool] = False  # may make several rows of one
-    shuffles: ClassVar[bool] = False
-    limits_rows: ClassVar[bool] = False  # ends the epoch after `rows_needed` rows
+    `apply` gives it to any other stage. `rows` has four more values here:
+    "joined": a row is made of several, so it matters which are together.
+    "shuffled": the same rows in a new order.
+    "first": the epoch ends after `rows_needed` rows.
+    "placed": it goes by where rows stand in storage order; see PlacedStage.
+    """
 
-    @abstractmethod
-    def output_schema(self, schema: Schema) -> Schema | None:
-        """Refuses a bad recipe, early. None if only running the stage can tell."""
+    is_costly = False  # worth tasks of its own
+    only_drops = False  # of columns; it changes no value, whatever the schema
 
     @abstractmethod
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
-        """Transforms a pool's rows. The result must not depend on how they are cut into pieces."""
+        """Transforms rows. The result must not depend on how they are cut into pieces."""
 
     @abstractmethod
     def __str__(self) -> str:
         """The call that made the stage. States hold this text, so it must never change."""
 
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        """The columns of `schema` that it takes to make the `wanted` ones. Only those arrive."""
-        return set(schema)
+    def __call__(self, columns: Any, /, *rng: Any) -> Any:
+        raise TypeError(f"{self} needs the rows around these, and so runs only in a feed.")
+
+    @property
+    def description(self) -> str:
+        """The call with every argument that decides values. It must never change either."""
+        return str(self)
+
+    def output_schema(self, schema: Schema) -> Schema | None:
+        """Refuses a bad recipe, early. None if only running the stage can tell."""
+        if (spec := self.spec(schema)).writes is None:
+            return None
+        gone = set(spec.drops)
+        return {name: kept for name, kept in schema.items() if name not in gone} | {**spec.writes}
+
+    def inputs(self, wanted: set[str] | None, schema: Schema | None) -> set[str] | None:
+        """The columns that it takes to make the `wanted` ones. None stands for all, or unknown."""
+        if schema is None:
+            return None
+        if (spec := self.spec(schema)).writes is None:
+            return set(schema)
+        if wanted is None:
+            wanted = schema.keys() - set(spec.drops) | spec.writes.keys()
+        reads = schema if spec.reads is None else spec.reads
+        needed = set(self.chosen_by(schema)) | wanted - spec.writes.keys()
+        for name in wanted & spec.writes.keys():
+            needed.update(spec.made_from.get(name, reads))
+        return needed
+
+    def chosen_by(self, schema: Schema) -> Collection[str]:
+        """The columns whose values decide which rows come out."""
+        if not self.goes_by_values:
+            return ()
+        return schema if (reads := self.spec(schema).reads) is None else reads
 
     def rows_per_row(self, schema: Schema | None) -> int | None:
         """The rows that each row becomes, or None if that varies."""
-        return 1
+        return 1 if self.rows in ("same", "shuffled") else None
+
+    # What follows from `rows` and `seed`.
+
+    @property
+    def orders_rows(self) -> bool:
+        return self.rows != "same"
+
+    @property
+    def goes_by_values(self) -> bool:
+        return self.rows in ("fewer", "any", "joined")
+
+    @property
+    def adds_rows(self) -> bool:
+        return self.rows in ("any", "joined")
+
+    @property
+    def needs_neighbours(self) -> bool:
+        return self.rows in ("joined", "shuffled")
+
+    @property
+    def shuffles(self) -> bool:
+        return self.rows == "shuffled"
+
+    @property
+    def placed(self) -> bool:
+        return self.rows == "placed"
+
+    @property
+    def varies_by_epoch(self) -> bool:
+        return self.seed is not None
+
+    @property
+    def limits_rows(self) -> bool:
+        return self.rows_needed is not None
+
+    # What only one kind of stage has.
+
+    @property
+    def rows_needed(self) -> int | None:
+        """The rows of an epoch after which it wants no more."""
+        return None
 
     @property
     def overlap(self) -> int | None:
@@ -69,19 +193,14 @@ class Stage(ABC):
         return None
 
     @property
-    def placed(self) -> bool:
-        """Whether it needs to know where its rows stand in storage order: see PlacedStage."""
-        return False
-
-    @property
-    def rows_needed(self) -> int | None:
-        """The rows of an epoch after which it wants no more."""
-        return None
-
-    @property
     def pads_to_batch(self) -> bool:
         """Whether it leaves a shape for the batch to decide."""
         return False
+
+    @property
+    def function(self) -> Any:
+        """The user's code that it calls, if any."""
+        return None
 
     @property
     def resources(self) -> dict[str, float]:
@@ -89,8 +208,10 @@ class Stage(ABC):
         return {}
 
 
-class RowStage(Stage):
+class RowStage(NativeStage):
     """A stage that treats each row alone, and so also works in anyone's `map_batches`."""
+
+    rows = "same"
 
     @abstractmethod
     def apply(self, rows: Rows) -> Rows: ...
@@ -101,6 +222,6 @@ class RowStage(Stage):
     def __call__(self, batch: Any) -> Any:
         """Applies the stage to a dict of arrays or an Arrow table, and returns the same kind."""
         rows = rows_from_user(batch)
-        self.output_schema(rows.schema)
+        self.spec(rows.schema)
         result = self.apply(rows).each(lambda column: column.expand())
         return rows_to_arrow(result) if isinstance(batch, pa.Table) else rows_to_numpy(result)

@@ -13,7 +13,7 @@ from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, RecipeError
 from feeds.core.schema import Field, Schema, field_named, number_dtype
 from feeds.order.arrays import Array
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec, in_place
 
 
 class Cast(RowStage):
@@ -24,14 +24,13 @@ class Cast(RowStage):
             raise RecipeError(f"cast takes {{column: dtype}}, not {mapping!r}.")
         self._dtypes = {name: number_dtype(dtype, "cast") for name, dtype in mapping.items()}
 
-    def output_schema(self, schema: Schema) -> Schema:
-        return schema | {
-            name: replace(real_numbers(schema, name, "cast"), dtype=dtype)
-            for name, dtype in self._dtypes.items()
-        }
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
+    def spec(self, schema: Schema) -> Spec:
+        return in_place(
+            {
+                name: replace(real_numbers(schema, name, "cast"), dtype=dtype)
+                for name, dtype in self._dtypes.items()
+            }
+        )
 
     def apply(self, rows: Rows) -> Rows:
         changed = {

@@ -12,15 +12,13 @@ from feeds.columns.rows import Rows
 from feeds.columns.text import Text
 from feeds.core.errors import RecipeError
 from feeds.core.schema import Field, Schema, field_named
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec, in_place
 
 Value = bool | int | float | str | bytes | np.generic
 
 
 class FillNull(RowStage):
     """Replaces nulls, and NaN, by `{column: value}`. One value fills every column of its kind."""
-
-    changes_values = True
 
     def __init__(self, value: Value | Mapping[str, Value]) -> None:
         given = value.values() if isinstance(value, Mapping) else [value]
@@ -34,14 +32,12 @@ class FillNull(RowStage):
             else python_value(value)
         )
 
-    def output_schema(self, schema: Schema) -> Schema:
-        if isinstance(self._value, dict):
-            for name, value in self._value.items():
-                _typed(value, name, field_named(schema, name, "fill_null"))
-        return schema
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
+    def spec(self, schema: Schema) -> Spec:
+        if not isinstance(self._value, dict):
+            return in_place({n: f for n, f in schema.items() if _is_kind(self._value, f)})
+        for name, value in self._value.items():
+            _typed(value, name, field_named(schema, name, "fill_null"))
+        return in_place({name: schema[name] for name in self._value})
 
     def apply(self, rows: Rows) -> Rows:
         values = self._value

@@ -16,7 +16,7 @@ from feeds.columns.rows import RowQueue, Rows
 from feeds.core.errors import DataError, FeedError, RecipeError, one_of, whole_number
 from feeds.core.schema import Schema, field_named
 from feeds.order.seeds import Purpose, bits
-from feeds.stages.base import Context, Stage
+from feeds.stages.base import Context, NativeStage, Spec
 
 # These decide how rows are cut into calls, which seeds follow. Saved states rely on them.
 FIRST_CALL_ROWS = 128
@@ -25,12 +25,11 @@ CALL_BYTES = 8 << 20
 _instances: dict[str, Callable[..., Any]] = {}
 
 
-class UserStage(Stage):
+class UserStage(NativeStage):
     """Calls `fn` on a few megabytes of rows at a time, however much it makes of them."""
 
     call: ClassVar[str]
-    calls_user = True
-    changes_values = True
+    rows = "same"
 
     def __init__(
         self,
@@ -56,20 +55,24 @@ class UserStage(Stage):
     def resources(self) -> dict[str, float]:
         return self._resources
 
-    def output_schema(self, schema: Schema) -> Schema | None:
+    @property
+    def function(self) -> Any:
+        return self._fn
+
+    def spec(self, schema: Schema) -> Spec:
         for name in schema:
             field_named(schema, name, self.call)
-        return None
+        return Spec()
 
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
         queue = RowQueue(pieces)
-        size, number = min(FIRST_CALL_ROWS, context.call_rows), 0
+        size, number = min(FIRST_CALL_ROWS, context.calls.most_rows), 0
         while (rows := queue.pop(size)) is not None:
             given = rows_to_arrow(rows) if self._format == "pyarrow" else rows_to_numpy(rows)
             result = self._result(rows, self._call(rows, given, context, number), context)
             row_bytes = max(rows.expanded_bytes, result.expanded_bytes) // len(rows)
             fitting = max(CALL_BYTES // max(row_bytes, 1), 1)
-            size, number = min(1 << fitting.bit_length() - 1, context.call_rows), number + 1
+            size, number = min(1 << fitting.bit_length() - 1, context.calls.most_rows), number + 1
             yield result
 
     @abstractmethod
@@ -124,11 +127,10 @@ class Map(UserStage):
 
 class RandomMap(Map):
     call = "random_map"
-    varies_by_epoch = True
 
     def __init__(self, fn: Callable[..., Any], *, seed: int, ordinal: int, **options: Any) -> None:
         super().__init__(fn, **options)
-        self._seed = whole_number("random_map's seed", seed, least=0)
+        self.seed = self._seed = whole_number("random_map's seed", seed, least=0)
         self._ordinal = ordinal
 
     def _extra_arguments(self, context: Context, number: int) -> tuple[object, ...]:
@@ -141,7 +143,7 @@ class RandomMap(Map):
 
 class FlatMap(UserStage):
     call = "flat_map"
-    adds_rows = orders_rows = goes_by_values = True
+    rows = "any"
 
     def rows_per_row(self, schema: Schema | None) -> None:
         return None
@@ -152,11 +154,11 @@ class FlatMap(UserStage):
 
 class Filter(UserStage):
     call = "filter"
-    orders_rows = goes_by_values = True
+    rows = "fewer"
 
-    def output_schema(self, schema: Schema) -> Schema:
-        super().output_schema(schema)
-        return schema
+    def spec(self, schema: Schema) -> Spec:
+        super().spec(schema)
+        return Spec(writes={})
 
     def rows_per_row(self, schema: Schema | None) -> None:
         return None

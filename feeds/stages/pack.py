@@ -16,7 +16,7 @@ from feeds.core.errors import DataError, RecipeError, one_of
 from feeds.core.schema import Field, Schema
 from feeds.order.arrays import Array, offsets_of
 from feeds.order.bins import rows_of_sequences
-from feeds.stages.base import Context, Stage
+from feeds.stages.base import Context, NativeStage, Spec
 from feeds.stages.pad import as_ragged, pad_value, row_width, sequence_field
 
 # A stretch is the sequences that are packed together. Saved states rely on its size.
@@ -24,10 +24,10 @@ STRETCH_CELLS = 1 << 22
 MIN_STRETCH_ROWS = 64
 
 
-class Pack(Stage):
+class Pack(NativeStage):
     """Joins a pool's sequences into rows of `length`; without `split`, each stays whole."""
 
-    orders_rows = goes_by_values = needs_pool = adds_rows = True
+    rows = "joined"
 
     def __init__(self, column: str, length: int, *, split: bool = True, value: float = 0) -> None:
         if not isinstance(column, str):
@@ -37,7 +37,7 @@ class Pack(Stage):
         self._length = row_width("pack's length", length)
         self._value = pad_value("pack", value)
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         name, width = self._column, self._length
         field = sequence_field(schema, name, "pack")
         self._fill(field)
@@ -46,18 +46,13 @@ class Pack(Stage):
                 f"pack: {name + '_mask'!r} shows that {name!r} is already padded, and its padding "
                 "would be packed as tokens. Leave out the pad, or else the mask."
             )
-        return {
+        writes = {
             name: Field(field.dtype, (width, *field.shape[1:])),
             f"{name}_mask": Field("bool", (width,)),
             f"{name}_segment": Field("int64", (width,)),
             f"{name}_position": Field("int64", (width,)),
         }
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return {self._column}
-
-    def rows_per_row(self, schema: Schema | None) -> None:
-        return None
+        return Spec(reads=[name], writes=writes, drops=schema)
 
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
         stretches = self._stretches(self._sequences(pieces, context))
@@ -68,7 +63,7 @@ class Pack(Stage):
         name = self._column
         for piece in pieces:
             is_plain = isinstance(piece[name], Ragged)
-            for rows in [piece] if is_plain else piece.slices(context.call_rows):
+            for rows in [piece] if is_plain else piece.slices(context.calls.most_rows):
                 rows = rows.with_columns({name: as_ragged(rows[name], name, "pack")})
                 lengths = rows[name].lengths()
                 if not self._split and lengths.max(initial=0) > self._length:
@@ -76,6 +71,7 @@ class Pack(Stage):
                         f"column {name!r}{rows.where} has a row of length {lengths.max()}, above "
                         f"pack's length of {self._length}. Raise the length, or pass split=True."
                     )
+                context.tally.note("pack", lengths)
                 filled = np.flatnonzero(lengths)
                 context.tally.drop("empty_sequence", len(rows) - len(filled))
                 if len(filled):

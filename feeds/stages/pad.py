@@ -13,7 +13,7 @@ from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, RecipeError, one_of, whole_number
 from feeds.core.schema import Field, Schema, column_names, field_named, require_unused
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec
 
 MAX_WIDTH = 1 << 26
 
@@ -24,8 +24,6 @@ class Pad(RowStage):
     A row above `length` or `max_length` is an error, unless `truncate` says which end to cut. The
     width is rounded up to `multiple_of`.
     """
-
-    changes_values = True
 
     def __init__(
         self,
@@ -59,18 +57,16 @@ class Pad(RowStage):
     def pads_to_batch(self) -> bool:
         return self._length is None
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         require_unused(schema, [f"{name}_mask" for name in self._columns], "pad")
-        result = dict(schema)
+        result = {}
         for name in self._columns:
             field = sequence_field(schema, name, "pad")
             exact_value(self._value, field.dtype, f"pad: column {name!r}")
             result[name] = Field(field.dtype, (self._frame.width, *field.shape[1:]))
             result[f"{name}_mask"] = Field("bool", (self._frame.width,))
-        return result
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted & schema.keys() | {n for n in self._columns if f"{n}_mask" in wanted}
+        made_from = {name + end: [name] for name in self._columns for end in ("", "_mask")}
+        return Spec(reads=self._columns, writes=result, made_from=made_from)
 
     def apply(self, rows: Rows) -> Rows:
         columns = dict(rows.columns)

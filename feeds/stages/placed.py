@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from feeds.columns.rows import Rows
-from feeds.core.schema import Schema
 from feeds.core.tally import Tally
 from feeds.order.arrays import Array
-from feeds.stages.base import Context, Stage
+from feeds.stages.base import Context, NativeStage
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +39,10 @@ class Placement:
 Cutter = Callable[[Iterator[Rows], Tally], Iterator[Rows]]
 
 
-class PlacedStage(Stage):
+class PlacedStage(NativeStage):
     """Runs chunk by chunk before any shuffle, after the rows that reach it have been counted."""
 
-    orders_rows = True
-
-    @property
-    def placed(self) -> bool:
-        return True
+    rows = "placed"
 
     @abstractmethod
     def place(self, survey: Survey) -> Placement: ...
@@ -55,9 +50,6 @@ class PlacedStage(Stage):
     @abstractmethod
     def cutter(self, survey: Survey, chunk: int) -> Cutter:
         """Small and picklable."""
-
-    def rows_per_row(self, schema: Schema | None) -> None:
-        return None
 
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
         raise AssertionError("the planner turns a placed stage into a source")

@@ -14,6 +14,7 @@ from feeds.core.schema import Field, Schema, field_named, require_unused
 from feeds.core.tally import Tally
 from feeds.order import rolling
 from feeds.order.arrays import Array
+from feeds.stages.base import Spec
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
 from feeds.stages.split import require_key
 
@@ -40,12 +41,12 @@ class Rolling(PlacedStage):
     def overlap(self) -> int:
         return (self.span - 1) // self.stride
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         if self.by is not None:
             require_key(schema, self.by, "rolling")
         if self.by in self.columns:
             raise RecipeError(f"rolling: {self.by!r} is both in the windows and their by column.")
-        result = dict(schema)
+        result, made_from = {}, {}
         for name in self.columns:
             field = field_named(schema, name, "rolling")
             if field.is_text or field.is_ragged:
@@ -54,14 +55,16 @@ class Rolling(PlacedStage):
                     "pad it first; to cut sequences into rows of one length, use pack or slide."
                 )
             result[name] = Field(field.dtype, (self.size, *field.shape))
+            made_from[name] = [name]
             if self.horizon:
+                made_from[f"{name}_future"] = [name]
                 require_unused(schema, [f"{name}_future"], "rolling")
                 result[f"{name}_future"] = Field(field.dtype, (self.horizon, *field.shape))
-        return result
+        return Spec(reads=self.columns, writes=result, made_from=made_from)
 
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        futures = {name for name in self.columns if self.horizon and f"{name}_future" in wanted}
-        return wanted & schema.keys() | futures
+    @property
+    def description(self) -> str:
+        return f"{self} of {list(self.columns)}"
 
     def place(self, survey: Survey) -> Placement:
         geometry = (survey.group_bounds, self.span, self.stride)

@@ -5,21 +5,27 @@ from collections.abc import Iterable, Mapping
 from feeds.columns.rows import Rows
 from feeds.core.errors import RecipeError
 from feeds.core.schema import Schema, column_names, require_columns, require_unused
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec
 
 
 class Select(RowStage):
     """Keeps `columns`, in that order."""
 
+    only_drops = True
+
     def __init__(self, columns: str | Iterable[str]) -> None:
         self._columns = column_names(columns, "select")
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         require_columns(schema, self._columns, "select")
+        return Spec(reads=(), writes={}, drops=schema.keys() - set(self._columns))
+
+    def output_schema(self, schema: Schema) -> Schema:
+        self.spec(schema)
         return {name: schema[name] for name in self._columns}
 
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
+    def inputs(self, wanted: set[str] | None, schema: Schema | None) -> set[str]:
+        return set(self._columns) if wanted is None or schema is None else wanted
 
     def apply(self, rows: Rows) -> Rows:
         return rows.with_columns({n: rows[n] for n in self._columns if n in rows.columns})
@@ -38,13 +44,19 @@ class Rename(RowStage):
             raise RecipeError(f"rename takes {{old name: new name}}, not {mapping!r}.")
         self._mapping = dict(mapping)
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         require_columns(schema, self._mapping, "rename")
         require_unused(schema.keys() - self._mapping.keys(), self._mapping.values(), "rename")
-        return {self._mapping.get(name, name): field for name, field in schema.items()}
+        return Spec(
+            reads=list(self._mapping),
+            writes={new: schema[old] for old, new in self._mapping.items()},
+            drops=list(self._mapping),
+            made_from={new: [old] for old, new in self._mapping.items()},
+        )
 
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return {name for name in schema if self._mapping.get(name, name) in wanted}
+    def output_schema(self, schema: Schema) -> Schema:
+        self.spec(schema)
+        return {self._mapping.get(name, name): field for name, field in schema.items()}
 
     def apply(self, rows: Rows) -> Rows:
         return rows.with_columns({self._mapping.get(n, n): c for n, c in rows.columns.items()})

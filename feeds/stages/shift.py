@@ -18,7 +18,7 @@ from feeds.columns.shifted import (
 )
 from feeds.core.errors import DataError, RecipeError
 from feeds.core.schema import Schema, column_names, field_named, require_unused
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec
 
 COMPANIONS = ("_mask", "_segment", "_position")
 
@@ -29,8 +29,6 @@ class Shift(RowStage):
     The targets' mask is false where the input is padding, or belongs to another sequence.
     """
 
-    changes_values = True
-
     def __init__(self, column: str, *, into: Sequence[str] = ("input", "target")) -> None:
         if not isinstance(column, str):
             raise RecipeError(f"shift takes one column's name, not {column!r}.")
@@ -38,7 +36,7 @@ class Shift(RowStage):
         if len(self._into) != 2:
             raise RecipeError(f"shift's into names the inputs and the targets, not {into!r}.")
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         name = self._column
         field = field_named(schema, name, "shift")
         if not field.shape or field.shape[0] in (0, 1) or None in field.shape[1:]:
@@ -54,18 +52,12 @@ class Shift(RowStage):
                     f"shift: {name + suffix!r} is {other}, and so does not describe {name!r}, "
                     f"which is {field}. Rename it."
                 )
-        rest = {n: f for n, f in schema.items() if n not in [name + suffix for suffix in fields]}
+        reads = [name + suffix for suffix in fields]
         made = [(side + s, shifted_field(f)) for s, f in fields.items() for side in self._into]
-        require_unused(rest, [new for new, _ in made], "shift")
-        return rest | dict(made)
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        suffixes = [suffix for suffix in ("", *COMPANIONS) if self._column + suffix in schema]
-        made = {side + suffix: self._column + suffix for suffix in suffixes for side in self._into}
-        needed = {made.get(name, name) for name in wanted}
-        if (mask := self._into[1] + "_mask") in wanted and mask in made:
-            needed |= {self._column + suffix for suffix in suffixes if suffix}
-        return needed
+        require_unused(schema.keys() - set(reads), [new for new, _ in made], "shift")
+        made_from = {side + suffix: [name + suffix] for suffix in fields for side in self._into}
+        made_from[self._into[1] + "_mask"] = reads[1:]
+        return Spec(reads=reads, writes=dict(made), drops=reads, made_from=made_from)
 
     def apply(self, rows: Rows) -> Rows:
         columns, (inputs, targets) = dict(rows.columns), self._into

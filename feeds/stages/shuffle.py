@@ -9,24 +9,21 @@ from feeds.columns.rows import Rows, permute_rows
 from feeds.core.schema import Schema
 from feeds.order.arrays import Array
 from feeds.order.seeds import Purpose, bits, permutation
-from feeds.stages.base import Context, Stage
+from feeds.stages.base import UNTOUCHED, Context, NativeStage, Spec
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shuffle(Stage):
+class Shuffle(NativeStage):
     """The first shuffle of a recipe also decides which chunks share a pool."""
 
     seed: int
     window: int | None
     ordinal: int
 
-    orders_rows = needs_pool = varies_by_epoch = shuffles = True
+    rows = "shuffled"
 
-    def output_schema(self, schema: Schema) -> Schema:
-        return schema
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
+    def spec(self, schema: Schema) -> Spec:
+        return UNTOUCHED
 
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
         parts = list(pieces)

@@ -11,7 +11,7 @@ from feeds.core.schema import Field, Schema, column_names, field_named, fixed_by
 from feeds.core.tally import Tally
 from feeds.order.arrays import Array, offsets_of
 from feeds.order.windows import FILLED_EDGES, WHOLE, piece_counts, piece_ends, piece_origins
-from feeds.stages.base import Context, RowStage
+from feeds.stages.base import Context, RowStage, Spec
 from feeds.windows import sliding
 from feeds.windows.cutting import Wholes, piece_field
 from feeds.windows.sliding import ORIGIN, SlidingWindow
@@ -23,7 +23,7 @@ SHARED_ROW_BYTES = 128  # a repeated row above this size is held once
 class Slide(RowStage):
     """Cuts each row into the window's pieces, repeats other columns, and adds `window_origin`."""
 
-    orders_rows = adds_rows = goes_by_values = True
+    rows = "any"
 
     def __init__(self, columns: str | Iterable[str], window: SlidingWindow) -> None:
         self._columns = column_names(columns, "slide")
@@ -35,9 +35,9 @@ class Slide(RowStage):
     def overlap(self) -> int | None:
         return None if any(rule.may_overlap for rule in self._rules) else 0
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         require_unused(schema, [ORIGIN], "slide")
-        result = dict(schema)
+        result = {}
         for name in self._columns:
             field, subject = field_named(schema, name, "slide"), f"slide: column {name!r}"
             if field.is_text:
@@ -47,11 +47,18 @@ class Slide(RowStage):
         for axis in self._cut_axes:
             if len({schema[name].shape[axis] for name in self._columns} - {None}) > 1:
                 raise RecipeError(_unequal({name: schema[name].shape for name in self._columns}))
-        return result | {ORIGIN: Field("int64", (len(self._rules),))}
+        return Spec(
+            reads=self._columns,
+            writes=result | {ORIGIN: Field("int64", (len(self._rules),))},
+            made_from={name: [name] for name in self._columns} | {ORIGIN: []},
+        )
 
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        used = wanted & schema.keys()
-        return used if used.intersection(self._columns) else used | {self._columns[0]}
+    def chosen_by(self, schema: Schema) -> list[str]:
+        return [self._columns[0]]  # the others are as long
+
+    @property
+    def description(self) -> str:
+        return f"{self} of {list(self._columns)}"
 
     def rows_per_row(self, schema: Schema | None) -> int | None:
         count = 1
@@ -78,6 +85,7 @@ class Slide(RowStage):
         shapes = {name: whole.shapes for name, whole in wholes.items()}
         first = self._common_shapes(shapes, rows.where)
         counts = piece_counts(self._rules, first).prod(axis=1)
+        tally.note("slide", counts)
         tally.drop("slide", int(np.count_nonzero(counts == 0)))
         if self._window.edge in FILLED_EDGES:
             wholes = {name: self._filled(whole, counts) for name, whole in wholes.items()}

@@ -15,21 +15,23 @@ from feeds.core.schema import Schema, field_named
 from feeds.core.tally import Tally
 from feeds.order import split
 from feeds.order.arrays import Array, ranges
-from feeds.stages.base import Context, Stage
+from feeds.stages.base import UNTOUCHED, Context, NativeStage, Spec
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Side(Stage):
+class _Side(NativeStage):
     test_size: int | float  # rows, or a share
     is_test: bool
 
-    orders_rows = True
-
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         if self.group_column:
             require_key(schema, self.group_column, "train_test_split")
-        return schema
+        return UNTOUCHED
+
+    @property
+    def varies_by_epoch(self) -> bool:
+        return False  # its seed serves all epochs
 
     def _held_out(self, rows: Array) -> Array:
         if isinstance(self.test_size, int):
@@ -50,9 +52,6 @@ class _Side(Stage):
 @dataclass(frozen=True, kw_only=True)
 class RandomSplit(_Side, PlacedStage):
     seed: int
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
 
     def place(self, survey: Survey) -> Placement:
         total, held_out = self._sizes(survey)
@@ -89,9 +88,6 @@ class LastRowsSplit(_Side, PlacedStage):
     def group_column(self) -> str | None:
         return self.within
 
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
-
     def place(self, survey: Survey) -> Placement:
         total = int(survey.chunk_bounds[-1])
         sides = [self._ranges(survey.group_bounds, is_test) for is_test in (False, True)]
@@ -126,23 +122,21 @@ class GroupSplit(_Side):
     by: str
     seed: int
 
-    goes_by_values = True
+    rows = "fewer"
 
     @property
     def group_column(self) -> str:
         return self.by
 
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted | {self.by}
-
-    def rows_per_row(self, schema: Schema | None) -> None:
-        return None
+    def chosen_by(self, schema: Schema) -> list[str]:
+        return [self.by]
 
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
         for rows in pieces:
             rows[self.by].check(self.by)
             mask = split.held_out_groups(_keys(rows[self.by]), self.test_size, self.seed)
             kept = rows.take(np.flatnonzero(mask == self.is_test))
+            context.tally.note(str(self), mask)
             context.tally.drop("split", len(rows) - len(kept))
             yield kept
 

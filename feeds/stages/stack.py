@@ -11,7 +11,7 @@ from feeds.columns.rows import Rows
 from feeds.columns.stacked import Stacked
 from feeds.core.errors import RecipeError
 from feeds.core.schema import Field, Schema, column_names, number_dtype, require_unused
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec
 from feeds.stages.cast import cast_column, real_numbers
 
 
@@ -25,7 +25,7 @@ class Stack(RowStage):
         self._columns = column_names(columns, "stack")
         self._dtype = None if dtype is None else number_dtype(dtype, "stack")
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         fields = [real_numbers(schema, name, "stack") for name in self._columns]
         for name, field in zip(self._columns, fields, strict=True):
             if field.is_ragged or field.shape != fields[0].shape:
@@ -35,10 +35,12 @@ class Stack(RowStage):
                 )
         rest = {name: field for name, field in schema.items() if name not in self._columns}
         require_unused(rest, [self._name], "stack")
-        return rest | {self._name: Field(self._result(fields), (*fields[0].shape, len(fields)))}
+        stacked = Field(self._result(fields), (*fields[0].shape, len(fields)))
+        return Spec(reads=self._columns, writes={self._name: stacked}, drops=self._columns)
 
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted - {self._name} | (set(self._columns) if self._name in wanted else set())
+    @property
+    def description(self) -> str:
+        return f"stack({self._name!r}, {list(self._columns)}, dtype={self._dtype!r})"
 
     def apply(self, rows: Rows) -> Rows:
         if self._columns[0] not in rows.columns:

@@ -9,7 +9,7 @@ import numpy as np
 from feeds.columns.rows import RowQueue, Rows
 from feeds.core.schema import Schema
 from feeds.core.tally import Tally
-from feeds.stages.base import Context
+from feeds.stages.base import UNTOUCHED, Context, Spec
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
 
 
@@ -21,21 +21,16 @@ class Take(PlacedStage):
     by_quota: bool
     ordinal: int
 
-    limits_rows = True
-
     @property
-    def placed(self) -> bool:
-        return not self.by_quota
+    def rows(self) -> str:  # type: ignore[override]
+        return "first" if self.by_quota else "placed"
 
     @property
     def rows_needed(self) -> int:
         return self.count
 
-    def output_schema(self, schema: Schema) -> Schema:
-        return schema
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
+    def spec(self, schema: Schema) -> Spec:
+        return UNTOUCHED
 
     def place(self, survey: Survey) -> Placement:
         return Placement(

@@ -11,7 +11,7 @@ from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, RecipeError, one_of
 from feeds.core.schema import Field, Schema
 from feeds.order.arrays import Array, offsets_of
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec, in_place
 from feeds.stages.fitted.encoders import encoder_of
 from feeds.stages.fitted.splitting import require_text, text_slices
 
@@ -22,7 +22,7 @@ class Tokenize(RowStage):
     No special token is added but those that `bos` and `eos` ask for. Null text is empty.
     """
 
-    changes_values = True
+    is_costly = True
 
     def __init__(self, column: str, vocab: Any, *, bos: bool = False, eos: bool = False) -> None:
         if not isinstance(column, str):
@@ -31,12 +31,9 @@ class Tokenize(RowStage):
         self._bos = _special_id("bos", bos, self._encoder.bos_id)
         self._eos = _special_id("eos", eos, self._encoder.eos_id)
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         require_text(schema, self._column, "tokenize")
-        return schema | {self._column: Field("int64", (None,))}
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
+        return in_place({self._column: Field("int64", (None,))})
 
     def apply(self, rows: Rows) -> Rows:
         if (name := self._column) not in rows.columns:

@@ -15,7 +15,7 @@ from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, RecipeError
 from feeds.core.schema import Field, Schema, column_names, field_named, require_unused
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec
 
 Shape = tuple[int, ...]
 MAX_AXES = 32
@@ -42,7 +42,7 @@ class Unflatten(RowStage):
         self._shapes = {name: _shape(name, one) for name, one in zip(names, given, strict=True)}
         self._size = sum(map(math.prod, self._shapes.values()))
 
-    def output_schema(self, schema: Schema) -> Schema:
+    def spec(self, schema: Schema) -> Spec:
         field = field_named(schema, self._column, "unflatten")
         if field.is_text or None in field.shape[1:]:
             raise RecipeError(f"unflatten needs rows of numbers, but {self._column!r} is {field}.")
@@ -50,11 +50,8 @@ class Unflatten(RowStage):
             raise RecipeError(self._mismatch(size, ""))
         rest = {name: other for name, other in schema.items() if name != self._column}
         require_unused(rest, self._shapes, "unflatten")
-        return rest | {name: Field(field.dtype, shape) for name, shape in self._shapes.items()}
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        made = wanted & self._shapes.keys()
-        return wanted - made | ({self._column} if made else set())
+        writes = {name: Field(field.dtype, shape) for name, shape in self._shapes.items()}
+        return Spec(reads=[self._column], writes=writes, drops=[self._column])
 
     def apply(self, rows: Rows) -> Rows:
         if self._column not in rows.columns:

@@ -10,14 +10,14 @@ from feeds.columns.rows import Rows, require_same_schema
 from feeds.core.schema import Schema, field_named
 from feeds.core.tally import Tally
 from feeds.recipe.recipe import Step
-from feeds.stages.base import Context, Stage
+from feeds.stages.base import Context, NativeStage
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class _Link:
-    stage: Stage
+    stage: NativeStage
     is_checked: bool  # whether the recipe knew the schema that reaches the stage
     kept: frozenset[str] | None  # the columns that are used after it; None for all
 
@@ -34,12 +34,7 @@ class Chain:
         for step, before in zip(reversed(steps), reversed(schemas[:-1]), strict=True):
             kept = None if needed is None else frozenset(needed)
             links.insert(0, _Link(step.stage, before is not None, kept))
-            if before is None:
-                needed = None
-            elif step.schema is None:
-                needed = set(before)
-            else:
-                needed = step.stage.inputs(set(step.schema) if needed is None else needed, before)
+            needed = step.stage.inputs(needed, before)
         self._links = links
         self.reads: list[str] | None = None  # None for all
         if schema is not None:
@@ -76,11 +71,11 @@ def _through(link: _Link, pieces: Iterator[Rows], context: Context) -> Iterator[
     return made if kept is None else map(partial(Rows.only, names=kept), made)
 
 
-def _checked(stage: Stage, pieces: Iterator[Rows]) -> Iterator[Rows]:
+def _checked(stage: NativeStage, pieces: Iterator[Rows]) -> Iterator[Rows]:
     """Makes the checks that the recipe could not, because a function hid the schema."""
     first = None
     for rows in pieces:
         if first is None:
-            stage.output_schema(first := rows.schema)
+            stage.spec(first := rows.schema)
         require_same_schema(first, rows.schema, rows.where)
         yield rows

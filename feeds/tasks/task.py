@@ -9,7 +9,7 @@ from feeds.columns.memory import keep_freed_memory
 from feeds.columns.rows import RowQueue, Rows
 from feeds.core.tally import Tally
 from feeds.order.pools import Layout
-from feeds.stages.base import Context
+from feeds.stages.base import Calls, Context
 from feeds.tasks.chain import Chain
 
 PoolReader = Callable[[Tally], Iterator[Rows]]
@@ -42,7 +42,7 @@ class Pipeline:
             context = Context(
                 epoch=pool.epoch,
                 place=(pool.number, section),
-                call_rows=self.layout.call_rows,
+                calls=Calls(most_rows=self.layout.call_rows, first_rows=128),
                 tally=tally,
                 quota=quota,
             )

@@ -14,7 +14,7 @@ from feeds.columns.rows import concat_rows
 from feeds.core.tally import Tally
 from feeds.order.bins import rows_of_sequences
 from feeds.stages import pack
-from feeds.stages.base import Context
+from feeds.stages.base import Calls, Context
 from tests.reading import batches
 from tests.stages.cutting import by_every_route, cuts, joined, lists, sequences, stored
 
@@ -72,7 +72,9 @@ def test_without_split_every_sequence_stays_whole(rows, cut, length):
 @given(rows=some_tokens, size=st.integers(1, 7), split=st.booleans())
 def test_the_rows_do_not_depend_on_how_the_pool_is_cut(rows, size, split):
     whole = rows_from_arrow(pa.table({"x": lists(rows)}))
-    context = Context(epoch=0, place=(0,), call_rows=5, tally=Tally(), quota={})
+    context = Context(
+        epoch=0, place=(0,), calls=Calls(most_rows=5, first_rows=5), tally=Tally(), quota={}
+    )
 
     def run(pieces):
         made = concat_rows(list(pack.Pack("x", 9, split=split).run(pieces, context)))

@@ -22,7 +22,7 @@ from feeds.columns.text import Text
 from feeds.core.errors import DataError, RecipeError, whole_number
 from feeds.core.schema import Field, Schema, field_named
 from feeds.order.arrays import Array
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec, in_place
 from feeds.stages.fitted import saving
 from feeds.stages.fitted.checks import ids_below, require_fitted
 from feeds.stages.fitted.counts import Counts
@@ -48,8 +48,6 @@ class Categories(RowStage):
 
     `values` is `{column: its values}`, whose ids count from 1. A null or any other value is 0.
     """
-
-    changes_values = True
 
     def __init__(self, values: Mapping[str, Iterable[Any]]) -> None:
         if not isinstance(values, Mapping) or not values:
@@ -86,8 +84,8 @@ class Categories(RowStage):
         with saving.loading("categories", path, storage_options) as saved:
             return cls({name: _from_json(**entry) for name, entry in saved["columns"].items()})
 
-    def output_schema(self, schema: Schema) -> Schema:
-        result = dict(schema)
+    def spec(self, schema: Schema) -> Spec:
+        result = {}
         for name, known in self._known.items():
             field = _category_field(schema, name, "Categories")
             if field.is_text != _is_text(known):
@@ -96,10 +94,7 @@ class Categories(RowStage):
                     f"{_type_name(known)} values. Has it been mapped already?"
                 )
             result[name] = Field("int64", field.shape)
-        return result
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
+        return in_place(result)
 
     def apply(self, rows: Rows) -> Rows:
         columns = dict(rows.columns)

@@ -18,7 +18,7 @@ from feeds.columns.scan import Scan
 from feeds.core.errors import DataError, RecipeError
 from feeds.core.schema import Schema
 from feeds.order.arrays import Array
-from feeds.stages.base import RowStage
+from feeds.stages.base import RowStage, Spec, in_place
 from feeds.stages.cast import real_numbers
 from feeds.stages.fitted import saving
 from feeds.stages.fitted.checks import require_fitted
@@ -32,8 +32,6 @@ class Scaler(RowStage):
     The result is float32, unless the column is float64. A null becomes NaN. A column that never
     varied is only centred. The statistics apply to a column's last axes.
     """
-
-    changes_values = True
 
     def __init__(self, mean: Mapping[str, Any], std: Mapping[str, Any]) -> None:
         self._mean, self._std = _statistics("mean", mean), _statistics("std", std)
@@ -81,8 +79,8 @@ class Scaler(RowStage):
         with saving.loading("scaler", path, storage_options) as saved:
             return cls(saved["mean"], saved["std"])
 
-    def output_schema(self, schema: Schema) -> Schema:
-        result = dict(schema)
+    def spec(self, schema: Schema) -> Spec:
+        result = {}
         for name, mean in self._mean.items():
             field = real_numbers(schema, name, "Scaler")
             if field.shape[len(field.shape) - mean.ndim :] != mean.shape:
@@ -91,10 +89,7 @@ class Scaler(RowStage):
                     f"{mean.shape}. Fit it where it is used."
                 )
             result[name] = replace(field, dtype=_scaled_dtype(field.dtype), sparse=False)
-        return result
-
-    def inputs(self, wanted: set[str], schema: Schema) -> set[str]:
-        return wanted
+        return in_place(result)
 
     def apply(self, rows: Rows) -> Rows:
         columns = dict(rows.columns)
