@@ -18,8 +18,9 @@ from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.order.dealing import Seating
 from feeds.order.pools import SHUFFLE_BYTES
 from feeds.recipe.recipe import Recipe
-from feeds.runtime.orders import Form, Order, Waiting
+from feeds.runtime.options import Options
 from feeds.runtime.ray.client import find_or_start
+from feeds.runtime.server import Delivery, Form, Waiting
 from feeds.tasks.slabs import Key
 
 CHUNK_ROWS = 1000
@@ -58,14 +59,7 @@ def first_batch_seconds(feed: feeds.Feed) -> float:
 def slabs_per_second(recipe: Recipe, ranks: int, seconds: float) -> float:
     """Every rank asks the dealer for every slab, as a loader does, but fetches no block."""
     seating = Seating(ranks, min(RANKS_PER_NODE, ranks))
-    order = Order(
-        recipe=recipe,
-        seating=seating,
-        expand_late=True,
-        pools_ahead=None,
-        prefetched_bytes=0,
-        timeout=60,
-    )
+    order = Delivery(recipe=recipe, seating=seating, options=Options(), members=ranks)
     dealer, form = find_or_start(f"scale-{ranks}", order), Form(recipe.default_layout(), seating)
 
     def deal(pool: int) -> None:

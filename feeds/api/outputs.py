@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from feeds.core.errors import whole_number
 from feeds.core.schema import Schema, column_names, require_columns
-from feeds.loader.options import Options
 from feeds.order.dealing import Batching
 from feeds.planner.scanning import RecipeScan, found_schema
 from feeds.recipe.recipe import Recipe
+from feeds.runtime.options import Options
 
 if TYPE_CHECKING:
     import ray.data

@@ -10,7 +10,7 @@ from feeds.cli import terminal
 from feeds.cli.terminal import Report
 from feeds.core.tally import Tally
 from feeds.loader.direct import Direct
-from feeds.runtime.orders import Slab
+from feeds.runtime.server import Slab
 from feeds.tasks.slabs import Key
 
 DEFAULT_BATCH = 256

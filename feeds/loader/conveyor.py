@@ -6,18 +6,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from feeds.loader.batches import BatchMaker, Ready
-from feeds.loader.options import Options
 from feeds.loader.prefetch import Prefetch
 from feeds.loader.shares import Share, shares
-from feeds.loader.steps import Cutting, Steps, steps
+from feeds.loader.steps import Steps, steps
 from feeds.order.cursor import Cursor
 from feeds.order.pools import Layout
-from feeds.runtime.orders import Order, Server
+from feeds.runtime.options import Options
+from feeds.runtime.server import Delivery, Server
 
-PREFETCH_BYTES = 128 << 20
-PREFETCH_BATCHES = 1024
-GROUPS_AHEAD = 8  # batches are made in groups, this much smaller than a given prefetch
-GROUP_BYTES = 30 << 20  # handing one over costs as much as copying 2 MB; glibc unmaps larger ones
 JOIN_S = 5.0
 MAKER = "feeds-batches"
 
@@ -28,8 +24,7 @@ class Conveyor:
     def __init__(
         self,
         server: Server,
-        order: Order,
-        options: Options,
+        delivery: Delivery,
         make: BatchMaker,
         rank: int,
         layout: Layout,
@@ -38,7 +33,8 @@ class Conveyor:
         self._stop = threading.Event()
         own = _own_shares(server, layout, cursor, rank, self._stop)
         self._shares = Prefetch(own, lambda _: 1, self._stop)
-        cut = steps(self._shares, cursor, cutting_for(order, options, rank))
+        cut = steps(self._shares, cursor, delivery, rank)
+        options = delivery.options
         self._makers = ThreadPoolExecutor(make.target.threads, MAKER)
         self._handed_out: deque[Ready] = deque()
         started = (self._start(make, some, _share_of_prefetch(options, some)) for some in cut)
@@ -63,37 +59,8 @@ class Conveyor:
         return self._makers.submit(make, some), share
 
 
-def cutting_for(order: Order, options: Options, rank: int) -> Cutting:
-    assert order.recipe.batching
-    batches, _ = _limits(options)
-    return Cutting(
-        batching=order.recipe.batching,
-        rank=rank,
-        ranks=order.seating.ranks,
-        most_steps=max(batches // GROUPS_AHEAD, 1),
-        most_bytes=_group_bytes(options),
-        label=order.recipe.source.label,
-    )
-
-
-def prefetched_bytes(options: Options) -> int:
-    """Of the batches that wait, and of the group in the making."""
-    return (options.prefetch_bytes or PREFETCH_BYTES) + _group_bytes(options)
-
-
-def _group_bytes(options: Options) -> int:
-    cap = options.prefetch_bytes
-    return min(cap // GROUPS_AHEAD, GROUP_BYTES) if cap else GROUP_BYTES
-
-
-def _limits(options: Options) -> tuple[int, int]:
-    """The batches that may wait, and their bytes."""
-    batches = PREFETCH_BATCHES if options.prefetch is None else max(options.prefetch, 1)
-    return batches, options.prefetch_bytes or (2**62 if options.prefetch else PREFETCH_BYTES)
-
-
 def _share_of_prefetch(options: Options, some: Steps) -> float:
-    batches, nbytes = _limits(options)
+    batches, nbytes = options.most_batches, options.most_bytes
     most = 1 if options.prefetch_bytes else 0.5  # by default two batches wait, however large
     return max(
         len(some.sizes) / batches,

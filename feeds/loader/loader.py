@@ -13,13 +13,12 @@ from feeds.loader.batches import BatchMaker
 from feeds.loader.conveyor import Conveyor
 from feeds.loader.devices import parse_device, target_for
 from feeds.loader.meter import Meter
-from feeds.loader.options import Options
 from feeds.loader.steps import Steps
 from feeds.order.cursor import Cursor
 from feeds.order.dealing import steps_in_epoch
-from feeds.planner.scanning import rows_without_pass
+from feeds.planner.plan import rows_without_pass
 from feeds.recipe import state as states
-from feeds.runtime.orders import Order, Server
+from feeds.runtime.server import Delivery, Server
 
 
 class _Running:
@@ -54,12 +53,12 @@ class Loader:
     It is a cursor: a loop runs from it to the end of the epoch, and the next loop continues.
     """
 
-    def __init__(
-        self, order: Order, options: Options, rank: int, serve: Callable[[], Server]
-    ) -> None:
-        self._order, self._options, self._rank, self._serve = order, options, rank, serve
-        self._identity = states.Identity(order.recipe)
-        self._layout = order.recipe.default_layout()
+    def __init__(self, delivery: Delivery, rank: int, serve: Callable[[], Server]) -> None:
+        self._delivery, self._rank, self._serve = delivery, rank, serve
+        self._options = options = delivery.options
+        self._is_lenient = False  # about the state that was loaded last
+        self._identity = states.Identity(delivery.recipe)
+        self._layout = delivery.recipe.default_layout()
         self._cursor = Cursor()
         self._global_rows = 0
         # The group in use. A step only moves its iterator; `_settle` works out what that means.
@@ -69,11 +68,11 @@ class Loader:
         self._reached: tuple[Steps, int] | None = None  # a step that `_cursor` has yet to pass
         self._running: _Running | None = None
         self._make: BatchMaker | None = None
-        tags = {"rank": str(rank), "source": order.recipe.source.label[:120]}
+        tags = {"rank": str(rank), "source": delivery.recipe.source.label[:120]}
         self._meter = Meter(None if options.local else tags)
 
     def __iter__(self) -> Iterator[Any]:
-        epochs = self._order.recipe.epochs
+        epochs = self._delivery.recipe.epochs
         while True:
             steps = self._steps if self._steps and length_hint(self._batches) else self._fetch()
             yield from self._batches
@@ -82,7 +81,7 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in an epoch."""
-        recipe, ranks = self._order.recipe, self._order.seating.ranks
+        recipe, ranks = self._delivery.recipe, self._delivery.seating.ranks
         assert recipe.batching
         if hider := str(recipe.batching) if recipe.batching.bucket else recipe.count_hidden_by():
             raise TypeError(
@@ -133,7 +132,8 @@ class Loader:
                 f"The state is from {difference} Pass strict=False to start its epoch again."
             )
         if difference:
-            cursor, layout = Cursor(cursor.epoch), self._order.recipe.default_layout()
+            cursor, layout = Cursor(cursor.epoch), self._delivery.recipe.default_layout()
+        self._is_lenient = not strict
         if layout != self._layout:
             self._pause()
             self._layout = layout
@@ -163,15 +163,15 @@ class Loader:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loader, (self._order, self._options, self._rank, self._serve), self.state_dict()
+        return Loader, (self._delivery, self._rank, self._serve), self.state_dict()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.load_state_dict(state)
 
     def __repr__(self) -> str:
-        _, _, _, row = position = self._position()
-        ranks = self._order.seating.ranks
-        return f"<feeds.Loader: rank {self._rank} of {ranks}, epoch {position.epoch}, row {row:,}>"
+        epoch, row = self.epoch, self._position().row
+        ranks = self._delivery.seating.ranks
+        return f"<feeds.Loader: rank {self._rank} of {ranks}, epoch {epoch}, row {row:,}>"
 
     def _open(self) -> _Running:
         if self._running is None:
@@ -224,8 +224,7 @@ class Loader:
         if running.conveyor is None:
             running.conveyor = Conveyor(
                 running.server,
-                self._order,
-                self._options,
+                self._delivery,
                 self._make,
                 self._rank,
                 self._layout,
@@ -235,6 +234,11 @@ class Loader:
             ready = running.conveyor.next()
             self._make.target.hand_over(ready.tensors, ready.events)
         except FeedError as error:
+            # Only reading can tell that a function has changed since the state was saved.
+            if isinstance(error, StateError) and self._is_lenient:
+                self._is_lenient = False
+                self.reset()
+                return self._fetch()
             self.close()  # the cursor stands, so another loop tries the same rows again
             raise error.with_traceback(None) from error.__cause__
         except BaseException:

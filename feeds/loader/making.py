@@ -3,21 +3,22 @@
 import itertools
 import sys
 import uuid
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from feeds.core.errors import RecipeError
+from feeds.core.errors import FeedWarning, RecipeError
 from feeds.core.schema import require_columns
-from feeds.loader.conveyor import prefetched_bytes
 from feeds.loader.devices import parse_device
 from feeds.loader.loader import Loader
-from feeds.loader.options import Options
 from feeds.order.dealing import Seating
 from feeds.planner.runner import default_timeout
+from feeds.recipe.cautions import warnings_about
 from feeds.recipe.recipe import Recipe, check_batch_schema
-from feeds.runtime.orders import LocalServer, Order, Server
+from feeds.runtime.options import Options
+from feeds.runtime.server import Delivery, LocalServer, Server
 from feeds.stages.select import Select
 from feeds.tasks.chain import Chain
 
@@ -33,7 +34,7 @@ def make_loader(recipe: Recipe, options: Options, *, distributed: bool) -> Loade
             options = replace(options, device=ray.train.torch.get_device())
         if distributed and ray.train.get_context().get_world_size() > 1:
             rank, seating, name = _seat_in_ray_train()
-    loader = _loader(make_order(recipe, options, seating), options, rank, name, None)
+    loader = _loader(make_delivery(recipe, options, seating), rank, name, None)
     loader._open()  # the dealer boots while the caller builds its model
     return loader
 
@@ -50,9 +51,9 @@ def make_shards(
         cluster.connect()
         address = ray.get_runtime_context().gcs_address
         ranks_per_node = ranks_per_node or (1 if len(cluster.live_nodes()) > 1 else None)
-    order = make_order(recipe, options, Seating(ranks, min(ranks_per_node or ranks, ranks)))
+    delivery = make_delivery(recipe, options, Seating(ranks, min(ranks_per_node or ranks, ranks)))
     name = uuid.uuid4().hex
-    return [_loader(order, options, rank, name, address) for rank in range(ranks)]
+    return [_loader(delivery, rank, name, address) for rank in range(ranks)]
 
 
 def in_ray_train() -> bool:
@@ -76,7 +77,9 @@ def _seat_in_ray_train() -> tuple[int, Seating, str]:
     return context.get_world_rank(), seating, f"{group}-{next(_calls[group])}"
 
 
-def make_order(recipe: Recipe, options: Options, seating: Seating) -> Order:
+def make_delivery(
+    recipe: Recipe, options: Options, seating: Seating, members: int | None = None
+) -> Delivery:
     if (batching := recipe.batching) is None:
         raise RecipeError("The feed has no batch size. Add .batch(size) before making a loader.")
     if batching.global_size and batching.global_size < seating.ranks:
@@ -91,13 +94,11 @@ def make_order(recipe: Recipe, options: Options, seating: Seating) -> Order:
     if options.as_tuple:
         recipe = _only_what_is_yielded(recipe, options.as_tuple)
     Chain(recipe.source.schema, recipe.steps, None)  # raises if a column in use cannot be read
-    return Order(
-        recipe=recipe,
-        seating=seating,
-        expand_late=options.expand_late,
-        pools_ahead=options.pools_ahead,
-        prefetched_bytes=prefetched_bytes(options),
-        timeout=options.timeout or default_timeout(),
+    options = replace(options, timeout=options.timeout or default_timeout())
+    for message in warnings_about(recipe):
+        warnings.warn(message, FeedWarning, stacklevel=4)
+    return Delivery(
+        recipe=recipe, seating=seating, options=options, members=members or seating.ranks
     )
 
 
@@ -110,15 +111,15 @@ def _only_what_is_yielded(recipe: Recipe, names: tuple[str, ...]) -> Recipe:
     return recipe.then(Select(kept)) if kept else recipe
 
 
-def _loader(order: Order, options: Options, rank: int, name: str, address: str | None) -> Loader:
-    if options.local:
-        return Loader(order, options, rank, partial(LocalServer, order))
-    return Loader(order, options, rank, partial(_dealer_client, order, name, rank, address))
+def _loader(delivery: Delivery, rank: int, name: str, address: str | None) -> Loader:
+    if delivery.options.local:
+        return Loader(delivery, rank, partial(LocalServer, delivery))
+    return Loader(delivery, rank, partial(_dealer_client, delivery, name, rank, address))
 
 
-def _dealer_client(order: Order, name: str, rank: int, address: str | None) -> Server:
+def _dealer_client(delivery: Delivery, name: str, rank: int, address: str | None) -> Server:
     from feeds.runtime.ray import cluster
     from feeds.runtime.ray.client import DealerClient
 
     cluster.connect(address)
-    return DealerClient(order, name, rank)
+    return DealerClient(delivery, name, rank)

@@ -36,6 +36,8 @@ class Meter:
         }
 
     def received(self, tally: Tally, waited: float) -> None:
+        for topic in tally.warnings.keys() - self.tally.warnings.keys():
+            warnings.warn(tally.warnings[topic], FeedWarning, stacklevel=4)
         self.tally.add(tally)
         self.wait_seconds += waited
         now = time.monotonic()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Generic, TypeVar
 
-from feeds.runtime.orders import Stopped
+from feeds.runtime.server import Stopped
 
 T = TypeVar("T")
 

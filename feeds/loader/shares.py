@@ -13,7 +13,7 @@ from feeds.core.schema import Schema
 from feeds.order.arrays import Array, offsets_of, ranges
 from feeds.order.cursor import Cursor
 from feeds.order.dealing import Seating, units_of_rank_before
-from feeds.runtime.orders import Slab
+from feeds.runtime.server import Slab
 from feeds.tasks.slabs import Block, Header, Key
 
 

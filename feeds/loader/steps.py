@@ -14,7 +14,7 @@ from feeds.loader.shares import Share
 from feeds.order import dealing
 from feeds.order.arrays import Array, offsets_of
 from feeds.order.cursor import Cursor
-from feeds.order.dealing import Batching
+from feeds.runtime.server import Delivery
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -33,33 +33,35 @@ class Steps:
         return replace(self, rows=Rows({}, 0))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Cutting:
-    batching: Batching
-    rank: int
-    ranks: int
-    most_steps: int  # in one Steps
-    most_bytes: int  # of its batches, unless one batch is larger
-    label: str  # of the source, for errors
-
-
-def steps(shares: Iterator[Share], cursor: Cursor, cutting: Cutting) -> Iterator[Steps]:
+def steps(
+    shares: Iterator[Share], cursor: Cursor, delivery: Delivery, rank: int
+) -> Iterator[Steps]:
     while True:
-        yield from _Epoch(cursor, cutting).cut(shares)
+        yield from _Epoch(cursor, delivery, rank).cut(shares)
         cursor = Cursor(cursor.epoch + 1)
 
 
 class _Epoch:
-    def __init__(self, start: Cursor, cutting: Cutting) -> None:
-        self._start, self._cutting = start, cutting
-        self._tail = cutting.batching.tail
-        self._step = cutting.batching.units_per_step(cutting.ranks)
-        self._done = 0 if cutting.batching.bucket else start.row  # in units
+    def __init__(self, start: Cursor, delivery: Delivery, rank: int) -> None:
+        assert delivery.recipe.batching
+        self._start, self._batching, self._options = (
+            start,
+            delivery.recipe.batching,
+            delivery.options,
+        )
+        self._rank, self._ranks, self._label = (
+            rank,
+            delivery.seating.ranks,
+            delivery.recipe.source.label,
+        )
+        self._tail = self._batching.tail
+        self._step = self._batching.units_per_step(self._ranks)
+        self._done = 0 if self._batching.bucket else start.row  # in units
         self._held: list[Share] = []
         self._tally = Tally()
 
     def cut(self, shares: Iterator[Share]) -> Iterator[Steps]:
-        held_back = dealing.units_held_back(self._step, self._cutting.ranks, self._tail)
+        held_back = dealing.units_held_back(self._step, self._ranks, self._tail)
         for share in shares:
             self._tally.add(share.header.tally)
             if share.header.rows:
@@ -81,7 +83,9 @@ class _Epoch:
 
     def _steps_that_fit(self, share: Share) -> int:
         step_bytes = share.expanded_bytes * self._step // share.header.units
-        return max(min(self._cutting.most_bytes // max(step_bytes, 1), self._cutting.most_steps), 1)
+        return max(
+            min(self._options.group_bytes // max(step_bytes, 1), self._options.group_steps), 1
+        )
 
     def _steps(self, bounds: Array) -> Steps:
         """The steps between these units."""
@@ -123,7 +127,7 @@ class _Epoch:
         """At most one full step is left, and less than another."""
         if not self._held:
             raise DataError(
-                f"The feed has no rows: {self._cutting.label} is empty, or its stages keep none"
+                f"The feed has no rows: {self._label} is empty, or its stages keep none"
                 f"{f' (left out: {dict(self._tally.dropped)})' if self._tally.dropped else ''}."
             )
         full, rest = divmod(end - self._done, self._step)
@@ -131,9 +135,9 @@ class _Epoch:
             last = [self._without_rest(end, full, rest)]
         elif self._tail == "pad" and rest:
             last = [self._padded(end)]
-        elif self._cutting.batching.bucket and rest:
+        elif self._batching.bucket and rest:
             last = self._split_batches(full)
-        elif end - self._done >= self._cutting.ranks:
+        elif end - self._done >= self._ranks:
             last = [self._steps(np.array([self._done, end]))]
         else:
             raise self._too_few(end - self._done)
@@ -157,10 +161,10 @@ class _Epoch:
 
     def _padded(self, end: int) -> Steps:
         """The step's own units, repeated: the same copies at any world size."""
-        rank, ranks, real = self._cutting.rank, self._cutting.ranks, end - self._done
+        rank, ranks, real = self._rank, self._ranks, end - self._done
         rows = self._rest()
         slots = np.arange((rank - self._done) % ranks, self._step, ranks)
-        if self._cutting.batching.bucket:
+        if self._batching.bucket:
             start, stop = offsets_of(np.array(self._rest_sizes()))[rank % real :][:2]
             picks, valid = np.arange(start, stop), np.full(stop - start, rank < real)
         else:
@@ -169,8 +173,8 @@ class _Epoch:
         return self._made(rows.take(picks), sizes, everyone, sizes, valid)
 
     def _split_batches(self, full: int) -> list[Steps]:
-        rank, ranks, sizes = self._cutting.rank, self._cutting.ranks, self._rest_sizes()
-        may_grow = self._cutting.batching.max_tokens is None
+        rank, ranks, sizes = self._rank, self._ranks, self._rest_sizes()
+        may_grow = self._batching.max_tokens is None
         before, rest = sizes[: full * ranks], sizes[full * ranks :]
         if (plan := dealing.last_bucket_steps(before, rest, ranks, may_grow=may_grow)) is None:
             raise self._too_few(sum(rest))
@@ -200,5 +204,5 @@ class _Epoch:
     def _too_few(self, rows: int) -> DataError:
         return DataError(
             f"Only {rows} rows are left of the epoch, too few to give each of "
-            f'{self._cutting.ranks} ranks a batch. Use batch(..., tail="pad"), or fewer ranks.'
+            f'{self._ranks} ranks a batch. Use batch(..., tail="pad"), or fewer ranks.'
         )

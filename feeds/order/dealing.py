@@ -39,6 +39,7 @@ class Seating:
 
     ranks: int
     width: int
+    calls_alone: bool = False  # whether a rank without Ray may call `map` on its own rows only
 
     @property
     def blocks(self) -> int:

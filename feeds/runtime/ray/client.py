@@ -15,9 +15,9 @@ from feeds.core.errors import FeedError, RecipeError
 from feeds.order.dealing import Seating
 from feeds.order.pools import Layout
 from feeds.recipe.state import Identity
-from feeds.runtime.orders import Form, Order, Server, Slab, Stopped, Waiting
 from feeds.runtime.ray import cluster
 from feeds.runtime.ray.packing import unpack
+from feeds.runtime.server import Delivery, Form, Server, Slab, Stopped, Waiting
 from feeds.tasks.slabs import Block, Key
 
 NAMESPACE = "feeds"
@@ -29,10 +29,10 @@ _handles_kept: dict[str, Any] = {}
 
 
 class DealerClient(Server):
-    def __init__(self, order: Order, name: str, rank: int) -> None:
+    def __init__(self, delivery: Delivery, name: str, rank: int) -> None:
         """Starts the dealer if no other rank has. It boots in the background."""
-        self._order, self._name, self._rank = order, name, rank
-        self._identity = Identity(order.recipe)
+        self._delivery, self._name, self._rank = delivery, name, rank
+        self._identity = Identity(delivery.recipe)
         self._session = _session()
         self._is_driver = ray.get_runtime_context().worker.mode == ray.SCRIPT_MODE
         self._seating: Seating | None = None
@@ -44,7 +44,7 @@ class DealerClient(Server):
     def seating(self, stop: threading.Event) -> Seating:
         if self._seating is None:
             self._seating = self._call(lambda _: self._joined, stop)
-            self._order = replace(self._order, seating=self._seating)
+            self._delivery = replace(self._delivery, seating=self._seating)
         return self._seating
 
     def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Slab]:
@@ -81,7 +81,7 @@ class DealerClient(Server):
 
     def _leave(self, dealer: Any) -> bool:
         """Whether the dealer is now this rank's to end."""
-        is_alone = self._order.seating.ranks == 1
+        is_alone = self._delivery.members == 1
         if is_alone and not ray.wait([self._joined], timeout=0)[0]:
             return True  # it is still booting, so it has no tasks
         try:
@@ -94,13 +94,13 @@ class DealerClient(Server):
         with self._lock:
             self._require_ray()
             if self._dealer is None:
-                self._dealer = find_or_start(self._name, self._order)
+                self._dealer = find_or_start(self._name, self._delivery)
                 identity = self._identity
                 self._joined = self._dealer.join.remote(self._rank, identity.data, identity.recipe)
             return self._dealer, self._joined
 
     def _refs(self, form: Form, key: Key, previous: Key | None, stop: threading.Event) -> Any:
-        patience = cluster.Patience(self._order.timeout)
+        patience = cluster.Patience(self._delivery.timeout)
         while True:
             answer = self._call(lambda d: d.slab.remote(self._rank, form, key, previous), stop)
             if not isinstance(answer, Waiting):
@@ -108,7 +108,7 @@ class DealerClient(Server):
             if answer.needs:
                 patience.check(answer.needs, started=answer.started)
             else:  # the dealer minds its own passes
-                patience = cluster.Patience(self._order.timeout)
+                patience = cluster.Patience(self._delivery.timeout)
 
     def _block(
         self, refs: list[Any], find: Callable[[], list[Any]], stop: threading.Event, number: int
@@ -166,11 +166,13 @@ def _report_loss(ref: str, dealer: Any) -> Any:
     return dealer.lost.remote(ref)
 
 
-def find_or_start(name: str, order: Order) -> Any:
+def find_or_start(name: str, delivery: Delivery) -> Any:
     with contextlib.suppress(ValueError):
         return ray.get_actor(name, NAMESPACE)
     try:
-        packed = cloudpickle.dumps(order)
+        packed = cloudpickle.dumps(
+            replace(delivery, options=replace(delivery.options, device=None))
+        )
     except Exception as error:
         raise RecipeError(
             f"The feed cannot be sent to Ray: {error}. Pass map a class that opens files, locks "

@@ -17,10 +17,10 @@ from feeds.order.dealing import Seating
 from feeds.order.pools import Layout
 from feeds.planner.program import Program
 from feeds.recipe.state import Identity
-from feeds.runtime.orders import Form, Order, Waiting
 from feeds.runtime.ray.passes import RayRunner, not_importable
 from feeds.runtime.ray.ray_data import end_all_tasks, tune_for_dealer
 from feeds.runtime.ray.stream import Stream
+from feeds.runtime.server import Delivery, Form, Waiting
 from feeds.tasks.slabs import Key, SlabMaker, as_feed_error
 
 POLL_S = 1.0  # how long a rank's request is held before it is told why it waits
@@ -39,8 +39,8 @@ class Dealer:
         tune_for_dealer()
         self._refusal: FeedError | None = None
         try:
-            self._order: Order = pickle.loads(packed)
-            self._identity = Identity(self._order.recipe)
+            self._delivery: Delivery = pickle.loads(packed)
+            self._identity = Identity(self._delivery.recipe)
         except (ImportError, AttributeError) as error:
             self._refusal = not_importable(error)
         self._programs: dict[Layout, asyncio.Future[Program]] = {}
@@ -62,7 +62,7 @@ class Dealer:
                 f"Rank {rank} made its loader from {difference} Make the feed once, outside the "
                 "training function, and call loader() in the same order on every rank."
             )
-        return self._order.seating
+        return self._delivery.seating
 
     async def slab(
         self, rank: int, form: Form, key: Key, previous: Key | None
@@ -121,7 +121,7 @@ class Dealer:
         return self._programs[layout]
 
     def _plan(self, layout: Layout) -> Program:
-        program = Program(self._order.recipe, layout, RayRunner(self._order.timeout))
+        program = Program(self._delivery.recipe, layout, RayRunner(self._delivery.timeout))
         _ = program.needs  # takes any counting pass here, off the event loop
         return program
 
@@ -137,14 +137,16 @@ class Dealer:
         ]
         stream = max(usable, key=lambda one: len(one.shelf.places), default=None)
         if stream is None:
-            name, order = next(self._names), self._order
-            maker = SlabMaker.of(order.recipe, program.pipeline, form.seating, order.expand_late)
-            stream = Stream(name, program, maker, key, order)
+            name, delivery = next(self._names), self._delivery
+            maker = SlabMaker.of(
+                delivery.recipe, program.pipeline, form.seating, delivery.options.expand_late
+            )
+            stream = Stream(name, program, maker, key, delivery)
             self._reads[name] = _Read(form, stream)
         stream.ask(rank, key)
         self._detach(rank, but=stream)
         # Ranks on other streams may be about to follow, as after load_state_dict.
-        awaited = set(range(self._order.seating.ranks)) - self._seen | self._present
+        awaited = set(range(self._delivery.members)) - self._seen | self._present
         stream.shelf.tidy(awaited - stream.shelf.places.keys(), stream.bytes_behind)
         return stream
 

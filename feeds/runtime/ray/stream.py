@@ -10,11 +10,11 @@ import ray
 
 from feeds.core.errors import FeedError
 from feeds.planner.program import Program
-from feeds.runtime.orders import Order, Waiting
 from feeds.runtime.ray import cluster
 from feeds.runtime.ray.passes import task_failure
 from feeds.runtime.ray.ray_data import Execution, Output
 from feeds.runtime.ray.shelf import Shelf, Shelved
+from feeds.runtime.server import Delivery, Waiting
 from feeds.tasks.slabs import Block, Key, SlabMaker
 from feeds.tasks.task import Pool
 
@@ -28,7 +28,7 @@ class Stream:
     """Lives on the dealer's event loop. Tasks start only as the furthest rank moves on."""
 
     def __init__(
-        self, name: int, program: Program, maker: SlabMaker, start: Key, order: Order
+        self, name: int, program: Program, maker: SlabMaker, start: Key, delivery: Delivery
     ) -> None:
         self.shelf = Shelf(start)
         self.needs = program.needs
@@ -36,9 +36,9 @@ class Stream:
         self.is_closed = False
         self._allowance = max(2 * self.needs.nbytes, MIN_TASK_BYTES)
         self._blocks = maker.seating.blocks
-        self._prefetched = order.seating.ranks * order.prefetched_bytes
-        self._most_ahead = order.pools_ahead
-        self._ahead = order.pools_ahead or FIRST_POOLS_AHEAD
+        self._prefetched = delivery.seating.ranks * delivery.options.prefetched_bytes
+        self._most_ahead = delivery.options.pools_ahead
+        self._ahead = delivery.options.pools_ahead or FIRST_POOLS_AHEAD
         self._offer, self._offer_time = cluster.capacity(self.needs), time.monotonic()
         self._pools: dict[int, tuple[int, int]] = {}  # by ticket; written by the planning thread
         self._lead_ticket = 0

@@ -8,23 +8,26 @@ from dataclasses import dataclass
 from feeds.order.dealing import Seating
 from feeds.order.pools import Layout
 from feeds.planner.program import Program
-from feeds.planner.runner import Needs, run_here
+from feeds.planner.runner import Needs, default_timeout, run_here
 from feeds.recipe.recipe import Recipe
+from feeds.runtime.options import Options
 from feeds.tasks.slabs import Block, Key, SlabMaker
 
 Slab = Callable[[int], Block]  # fetches one of the slab's blocks
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
-    """The part of a loader's options that all ranks share."""
+class Delivery:
+    """What all the loaders that share a read are to get."""
 
     recipe: Recipe
     seating: Seating
-    expand_late: bool
-    pools_ahead: int | None
-    prefetched_bytes: int  # that each rank may have made into batches before it needs them
-    timeout: float
+    options: Options
+    members: int  # the loaders; more than the ranks where several take the same rank's batches
+
+    @property
+    def timeout(self) -> float:
+        return self.options.timeout or default_timeout()
 
 
 @dataclass(frozen=True)
@@ -72,16 +75,18 @@ class Server(ABC):
 class LocalServer(Server):
     """Runs the tasks in this process, one after another."""
 
-    def __init__(self, order: Order) -> None:
-        self._order = order
+    def __init__(self, delivery: Delivery) -> None:
+        self._delivery = delivery
         self._programs: dict[Layout, Program] = {}
 
     def seating(self, stop: threading.Event) -> Seating:
-        return self._order.seating
+        return self._delivery.seating
 
     def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Slab]:
-        order, program = self._order, self._program(layout)
-        maker = SlabMaker.of(order.recipe, program.pipeline, order.seating, order.expand_late)
+        delivery, program = self._delivery, self._program(layout)
+        maker = SlabMaker.of(
+            delivery.recipe, program.pipeline, delivery.seating, delivery.options.expand_late
+        )
         slabs: Iterator[list[Block]] = iter(())
 
         def next_slab(key: Key) -> Slab:
@@ -97,5 +102,5 @@ class LocalServer(Server):
 
     def _program(self, layout: Layout) -> Program:
         if layout not in self._programs:
-            self._programs[layout] = Program(self._order.recipe, layout, run_here)
+            self._programs[layout] = Program(self._delivery.recipe, layout, run_here)
         return self._programs[layout]
