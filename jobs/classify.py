@@ -8,11 +8,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import ray.train.torch
 import torch
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import nn
 
 import common
 import feeds
+import training
 
 MOODS = ["good fine great lovely", "bad poor awful dull", "odd strange curious weird"]
 FILLERS = "the a this film book meal was seemed very quite rather and but"
@@ -35,6 +38,43 @@ def score(model: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, torch.T
         "loss": nn.functional.cross_entropy(logits, batch["label"], reduction="none"),
         "accuracy": logits.argmax(1) == batch["label"].argmax(1),
     }
+
+
+def train_loop(config: dict[str, Any]) -> None:
+    """Runs on every worker, and again from the latest checkpoint after a failure."""
+    args, ranks = config["args"], ray.train.get_context().get_world_size()
+    device = training.start_worker(args.seed)
+    loader = config["train"].loader(device=device)
+    valid_loader = config["valid"].loader(device=device)
+    model = ray.train.torch.prepare_model(BagOfWords(config["tokens"], config["classes"]), device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
+    monitor = training.Monitor(loader, args.epochs, config["progress"])
+    things = {
+        "model": model,
+        "optimizer": optimizer,
+        "loader": loader,
+        "means": monitor,
+    }
+    monitor.resume(feeds.train.restore(**things))
+
+    for epoch in range(loader.epoch, args.epochs):
+        model.train()
+        monitor.start_epoch()
+        for batch in loader:
+            scores = score(model, batch)
+            optimizer.zero_grad()
+            training.share_of_mean(scores["loss"], loader.global_rows, ranks).backward()
+            optimizer.step()
+            monitor.step(scores)
+            # An epoch's last step waits for its validation.
+            if monitor.steps % args.checkpoint_every == 0 and loader.epoch == epoch:
+                with monitor.paused() as metrics:
+                    feeds.train.checkpoint(metrics, **things)
+        model.eval()
+        with torch.no_grad():
+            monitor.end_epoch(score(model, batch) for batch in valid_loader)
+        with monitor.paused() as metrics:
+            feeds.train.checkpoint(metrics, **things)
 
 
 def write_sentences(place: str, rows: int = 4000) -> None:
@@ -103,10 +143,22 @@ def main() -> None:
     print(vocab)
     print(f"{vocab.decode(first['text'][0])!r} is {first['text'][0].tolist()}")
     print("A batch:", {name: tuple(values.shape) for name, values in first.items()}, flush=True)
-    model = partial(BagOfWords, len(vocab), classes)
-    common.fit(
-        args, batches(train.shuffle(seed=args.seed)), batches(test), model=model, score=score
-    )
+    config = {
+        "args": args,
+        "train": batches(train.shuffle(seed=args.seed)),
+        "valid": batches(test),
+        "tokens": len(vocab),
+        "classes": classes,
+    }
+    with common.progress_shown() as progress:
+        result: Any = TorchTrainer(
+            train_loop,
+            train_loop_config=config | {"progress": progress},
+            torch_config=common.torch_config(),
+            scaling_config=common.scaling_config(args),
+            run_config=common.run_config(args, progress),
+        ).fit()
+    print(training.summary(result.metrics), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,18 @@
-"""What the jobs share: their flags, the way onto a cluster, and the start of a training run.
+"""What the jobs share outside their workers: flags, the way onto a cluster, Ray Train's configs.
 
-A job builds two feeds, a model and a function that scores a batch, and passes them to `fit`.
-tabular.py is the shortest example.
+forecast.py is the shortest job. `fit` trains a model of your own with the loop that they all show.
 """
 
 import argparse
+import contextlib
 import hashlib
 import json
 import logging
 import math
 import os
+import re
 import sys
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import fsspec
 import pyarrow.fs
 import ray
 import ray.train
+import ray.train.torch
 import torch
 from ray import cloudpickle
 from ray.train.torch import TorchConfig
@@ -37,7 +38,6 @@ import progress
 import training
 
 ROLE_LABEL = "feeds/role"
-SIMULATED_LABEL = "feeds/simulated"
 
 # A run goes on from its checkpoint when these change. Any other flag makes it another run.
 _FLAGS_OF_ONE_RUN = {"workers", "gpu", "storage", "epochs", "checkpoint_every", "max_failures"}
@@ -84,7 +84,8 @@ def worker_range(text: str) -> tuple[int, int]:
 
 def location(text: str) -> str:
     """A URI, or an absolute path: workers run in another folder."""
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
+    is_uri = re.match(r"[\w+.-]+:/", text)
+    return text.rstrip("/") if is_uri else os.path.abspath(os.path.expanduser(text))
 
 
 def run(main: Callable[[], object]) -> None:
@@ -138,51 +139,80 @@ def generated(args: argparse.Namespace, name: str, write: Callable[[str], object
     return place
 
 
+@contextlib.contextmanager
+def progress_shown() -> Iterator[progress.Progress]:
+    """Goes around `TorchTrainer.fit`: shows what rank 0 sends, and raises bad input as itself."""
+    connect()
+    with progress.shown() as shown:
+        try:
+            yield shown
+        except ray.train.ControllerError as error:
+            if isinstance(error.controller_failure, feeds.FeedError):
+                raise error.controller_failure from None
+            raise
+
+
 def fit(
     args: argparse.Namespace,
     train: feeds.Feed,
     valid: feeds.Feed,
     *,
     model: Callable[[], torch.nn.Module],
-    score: training.Score,
+    score: Callable[[Any, Any], training.Scores],
     optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer] | None = None,
     loss_per_row: bool = True,
     **loader_options: Any,
 ) -> Any:
-    """Trains or resumes, prints a summary, and returns Ray Train's `Result`.
+    """Trains or resumes any model, prints a summary, and returns Ray Train's `Result`.
 
     `model()` builds the model. `score(model, batch)` returns `{"loss": ..., "accuracy": ...}`:
     tensors that are not reduced, with a value for each row. Each metric is their mean over all
     ranks. If the loss has a value for each token or pixel instead, pass `loss_per_row=False`.
     """
-    connect()
-    plan = training.Plan(
-        train=train,
-        valid=valid,
-        model=model,
-        score=score,
-        optimizer=optimizer or partial(torch.optim.AdamW, lr=args.learning_rate),
-        loss_per_row=loss_per_row,
-        loader_options=loader_options,
-        epochs=args.epochs,
-        seed=args.seed,
-        checkpoint_every=args.checkpoint_every,
-        has_simulated_gpus=_is_simulated(),
-    )
-    scaling = _scaling(args)
-    with progress.shown() as shown:
-        trainer = TorchTrainer(
-            lambda: training.train(plan, shown),
-            torch_config=TorchConfig(backend="gloo" if plan.has_simulated_gpus else None),
-            scaling_config=scaling,
-            run_config=_run_config(args, shown),
-        )
-        try:
-            result: Any = trainer.fit()
-        except ray.train.ControllerError as error:
-            if isinstance(error.controller_failure, feeds.FeedError):
-                raise error.controller_failure from None
-            raise
+    make_optimizer = optimizer or (lambda weights: torch.optim.AdamW(weights, args.learning_rate))
+
+    def train_loop() -> None:
+        context, device = ray.train.get_context(), training.start_worker(args.seed)
+        options = {"device": device, **loader_options}
+        loader, valid_loader = train.loader(**options), valid.loader(**options)
+        torch.manual_seed(args.seed)
+        wrapped = ray.train.torch.prepare_model(bare := model(), device)
+        stepper = make_optimizer(wrapped.parameters())
+        torch.manual_seed(args.seed + 1 + context.get_world_rank())
+        monitor = training.Monitor(loader, args.epochs, shown)
+        things = {"model": wrapped, "optimizer": stepper, "loader": loader, "means": monitor}
+        monitor.resume(feeds.train.restore(**things))
+
+        def checkpoint() -> None:
+            with monitor.paused() as metrics:
+                feeds.train.checkpoint(metrics, **things)
+
+        while (epoch := loader.epoch) < args.epochs:
+            wrapped.train()
+            monitor.start_epoch()
+            for batch in loader:
+                losses = (scores := score(wrapped, batch))["loss"]
+                count = loader.global_rows if loss_per_row else training.global_count(losses)
+                stepper.zero_grad()
+                training.share_of_mean(losses, count, context.get_world_size()).backward()
+                stepper.step()
+                monitor.step(scores)
+                if loader.epoch != epoch:
+                    break  # a feed with `repeat` would run on
+                if monitor.steps % args.checkpoint_every == 0:
+                    checkpoint()
+            wrapped.eval()
+            with torch.no_grad():
+                monitor.end_epoch(score(bare, batch) for batch in valid_loader)
+            checkpoint()
+
+    with progress_shown() as shown:
+        result: Any = TorchTrainer(
+            train_loop,
+            torch_config=torch_config(),
+            scaling_config=scaling_config(args),
+            run_config=run_config(args, shown),
+        ).fit()
     print(training.summary(result.metrics), flush=True)
     return result
 
@@ -203,7 +233,13 @@ def worker_resources(workers: int, cpus: float) -> dict[str, float]:
     return {"CPU": share} if share else {"CPU": 0, "memory": 2**20}  # Ray needs some request
 
 
-def _scaling(args: argparse.Namespace) -> ScalingConfig:
+def torch_config() -> TorchConfig:
+    """Ray Train's default, but for scripts/local-cluster, whose GPUs are only numbers."""
+    return TorchConfig(backend="gloo" if _is_simulated() else None)
+
+
+def scaling_config(args: argparse.Namespace) -> ScalingConfig:
+    """From --workers and --gpu."""
     least, most = args.workers
     resources = ray.cluster_resources()
     gpus = resources.get("GPU", 0)
@@ -223,7 +259,8 @@ def _scaling(args: argparse.Namespace) -> ScalingConfig:
     )
 
 
-def _run_config(args: argparse.Namespace, shown: progress.Progress) -> RunConfig:
+def run_config(args: argparse.Namespace, shown: progress.Progress) -> RunConfig:
+    """From --storage, --name and --max-failures."""
     place, name = storage(args), run_name(args)
     print(f"Checkpoints go to {place}/{name}", flush=True)
     filesystem = None
@@ -250,9 +287,9 @@ class _Failures(ray.train.UserCallback):
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         for error in worker_exceptions.values():
-            if isinstance(error, training.BAD_INPUT):
+            if training.is_bad_input(error):
                 logging.disable(logging.ERROR)  # `run` prints it, without Ray's traceback
-            if isinstance(error, training.BAD_INPUT + _BUGS):
+            if training.is_bad_input(error) or isinstance(error, _BUGS):
                 raise error
         for rank, error in worker_exceptions.items():
             reason = str(error).strip().partition("\n")[0]
@@ -271,7 +308,7 @@ def _is_on_own_ray() -> bool:
 
 
 def _is_simulated() -> bool:
-    return any(SIMULATED_LABEL in labels for labels in _labels())
+    return any(training.SIMULATED_LABEL in labels for labels in _labels())
 
 
 def _labels() -> list[dict[str, str]]:

@@ -5,15 +5,17 @@ model is compared with repeating the last value. Without --data it makes up hour
 """
 
 import argparse
-from functools import partial
 from typing import Any
 
 import numpy as np
+import ray.train.torch
 import torch
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import nn
 
 import common
 import feeds
+import training
 
 
 class Linear(nn.Module):
@@ -36,6 +38,44 @@ def score(model: nn.Module, batch: dict[str, torch.Tensor]) -> dict[str, torch.T
         "loss": (model(past) - future)[is_known] ** 2,
         "last_value_loss": (past[:, -1:] - future)[is_known] ** 2,
     }
+
+
+def train_loop(config: dict[str, Any]) -> None:
+    """Runs on every worker, and again from the latest checkpoint after a failure."""
+    args, ranks = config["args"], ray.train.get_context().get_world_size()
+    device = training.start_worker(args.seed)
+    loader = config["train"].loader(device=device)
+    valid_loader = config["valid"].loader(device=device)
+    model = ray.train.torch.prepare_model(Linear(args.window, args.horizon), device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
+    monitor = training.Monitor(loader, args.epochs, config["progress"])
+    things = {
+        "model": model,
+        "optimizer": optimizer,
+        "loader": loader,
+        "means": monitor,
+    }
+    monitor.resume(feeds.train.restore(**things))
+
+    for epoch in range(loader.epoch, args.epochs):
+        model.train()
+        monitor.start_epoch()
+        for batch in loader:
+            scores = score(model, batch)
+            optimizer.zero_grad()
+            known = training.global_count(scores["loss"])
+            training.share_of_mean(scores["loss"], known, ranks).backward()
+            optimizer.step()
+            monitor.step(scores)
+            # An epoch's last step waits for its validation.
+            if monitor.steps % args.checkpoint_every == 0 and loader.epoch == epoch:
+                with monitor.paused() as metrics:
+                    feeds.train.checkpoint(metrics, **things)
+        model.eval()
+        with torch.no_grad():
+            monitor.end_epoch(score(model, batch) for batch in valid_loader)
+        with monitor.paused() as metrics:
+            feeds.train.checkpoint(metrics, **things)
 
 
 def write_readings(place: str, sensors: int = 6, hours: int = 1000) -> None:
@@ -82,14 +122,20 @@ def main() -> None:
         for side in (train, test)
     )
     print(f"Forecasting {columns}", flush=True)
-    common.fit(
-        args,
-        train.shuffle(seed=args.seed).batch(global_size=args.batch_size),
-        test.batch(global_size=args.batch_size),
-        model=partial(Linear, args.window, args.horizon),
-        score=score,
-        loss_per_row=False,
-    )
+    config = {
+        "args": args,
+        "train": train.shuffle(seed=args.seed).batch(global_size=args.batch_size),
+        "valid": test.batch(global_size=args.batch_size),
+    }
+    with common.progress_shown() as progress:
+        result: Any = TorchTrainer(
+            train_loop,
+            train_loop_config=config | {"progress": progress},
+            torch_config=common.torch_config(),
+            scaling_config=common.scaling_config(args),
+            run_config=common.run_config(args, progress),
+        ).fit()
+    print(training.summary(result.metrics), flush=True)
 
 
 if __name__ == "__main__":

@@ -6,20 +6,23 @@ The last tenth of the text is held out. Without --data it makes up some sentence
 import argparse
 import re
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import fsspec
 import numpy as np
+import ray.train.torch
 import torch
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import nn
 
 import common
 import feeds
+import training
 
 PASSAGE_CHARACTERS = 4096
 MIN_PASSAGES = 50
 UNIGRAM_WINDOWS = 1_000_000
+COLUMNS = ("input", "target", "target_mask")
 CLAUSE = [
     ["the cat", "a dog", "my friend", "that bird"],
     ["sees", "follows", "likes", "finds"],
@@ -50,6 +53,44 @@ def score(model: nn.Module, batch: tuple[torch.Tensor, ...]) -> dict[str, torch.
         "loss": nn.functional.cross_entropy(logits[is_valid], targets, reduction="none"),
         "unigram_loss": -unigram[targets],
     }
+
+
+def train_loop(config: dict[str, Any]) -> None:
+    """Runs on every worker, and again from the latest checkpoint after a failure."""
+    args, ranks = config["args"], ray.train.get_context().get_world_size()
+    device = training.start_worker(args.seed)
+    loader = config["train"].loader(device=device, as_tuple=COLUMNS)
+    valid_loader = config["valid"].loader(device=device, as_tuple=COLUMNS)
+    model = ray.train.torch.prepare_model(NextToken(config["unigram"]), device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
+    monitor = training.Monitor(loader, args.epochs, config["progress"])
+    things = {
+        "model": model,
+        "optimizer": optimizer,
+        "loader": loader,
+        "means": monitor,
+    }
+    monitor.resume(feeds.train.restore(**things))
+
+    for epoch in range(loader.epoch, args.epochs):
+        model.train()
+        monitor.start_epoch()
+        for batch in loader:
+            scores = score(model, batch)
+            optimizer.zero_grad()
+            tokens = training.global_count(scores["loss"])
+            training.share_of_mean(scores["loss"], tokens, ranks).backward()
+            optimizer.step()
+            monitor.step(scores)
+            # An epoch's last step waits for its validation.
+            if monitor.steps % args.checkpoint_every == 0 and loader.epoch == epoch:
+                with monitor.paused() as metrics:
+                    feeds.train.checkpoint(metrics, **things)
+        model.eval()
+        with torch.no_grad():
+            monitor.end_epoch(score(model, batch) for batch in valid_loader)
+        with monitor.paused() as metrics:
+            feeds.train.checkpoint(metrics, **things)
 
 
 def write_sentences(place: str, rows: int = 400) -> None:
@@ -134,17 +175,23 @@ def main() -> None:
         for side in (train, test)
     )
     train = train.shuffle(seed=args.seed)
-    model = partial(NextToken, log_frequencies(train, len(vocab)))
-    result = common.fit(
-        args,
-        train.shift("text").batch(global_size=args.batch_size),
-        test.shift("text").batch(global_size=args.batch_size),
-        model=model,
-        score=score,
-        loss_per_row=False,
-        as_tuple=("input", "target", "target_mask"),
-    )
-    feeds.train.load(result.checkpoint, model=(trained := model()))
+    unigram = log_frequencies(train, len(vocab))
+    config = {
+        "args": args,
+        "train": train.shift("text").batch(global_size=args.batch_size),
+        "valid": test.shift("text").batch(global_size=args.batch_size),
+        "unigram": unigram,
+    }
+    with common.progress_shown() as progress:
+        result: Any = TorchTrainer(
+            train_loop,
+            train_loop_config=config | {"progress": progress},
+            torch_config=common.torch_config(),
+            scaling_config=common.scaling_config(args),
+            run_config=common.run_config(args, progress),
+        ).fit()
+    print(training.summary(result.metrics), flush=True)
+    feeds.train.load(result.checkpoint, model=(trained := NextToken(unigram)))
     print(f"A sample:\n{sample(trained, vocab, test.peek()['text'][0].tolist(), args)}")
 
 

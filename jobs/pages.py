@@ -6,13 +6,17 @@ The model predicts hidden tokens from the rest of the page. With no --data, it w
 
 import argparse
 from functools import partial
+from typing import Any
 
 import numpy as np
+import ray.train.torch
 import torch
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import nn
 
 import common
 import feeds
+import training
 
 FEATURES = ["input_ids", "attention_mask", "raw_box", "box", "image"]
 TOKENS, BOXES, IMAGE = 512, 10, (3, 3, 224)
@@ -68,6 +72,44 @@ def score(model: nn.Module, batch: Batch) -> Batch:
     return {"loss": -log_chances.gather(1, ids)[hidden]}
 
 
+def train_loop(config: dict[str, Any]) -> None:
+    """Runs on every worker, and again from the latest checkpoint after a failure."""
+    args, ranks = config["args"], ray.train.get_context().get_world_size()
+    device = training.start_worker(args.seed)
+    loader = config["train"].loader(device=device)
+    valid_loader = config["valid"].loader(device=device)
+    model = ray.train.torch.prepare_model(Model(config["schema"]), device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
+    monitor = training.Monitor(loader, args.epochs, config["progress"])
+    things = {
+        "model": model,
+        "optimizer": optimizer,
+        "loader": loader,
+        "means": monitor,
+    }
+    monitor.resume(feeds.train.restore(**things))
+
+    for epoch in range(loader.epoch, args.epochs):
+        model.train()
+        monitor.start_epoch()
+        for batch in loader:
+            scores = score(model, batch)
+            optimizer.zero_grad()
+            hidden = training.global_count(scores["loss"])
+            training.share_of_mean(scores["loss"], hidden, ranks).backward()
+            optimizer.step()
+            monitor.step(scores)
+            # An epoch's last step waits for its validation.
+            if monitor.steps % args.checkpoint_every == 0 and loader.epoch == epoch:
+                with monitor.paused() as metrics:
+                    feeds.train.checkpoint(metrics, **things)
+        model.eval()
+        with torch.no_grad():
+            monitor.end_epoch(score(model, batch) for batch in valid_loader)
+        with monitor.paused() as metrics:
+            feeds.train.checkpoint(metrics, **things)
+
+
 def made_up_pages(rows: Arrays, rng: np.random.Generator) -> dict[str, object]:
     """Each page has a topic, which shows in its words, its boxes and its image."""
     count = len(rows["page"])
@@ -112,14 +154,21 @@ def main() -> None:
     uri = args.data or common.generated(args, f"pages-{args.rows}", partial(write_pages, args.rows))
     pages = read_pages(uri)
     train, valid = pages.train_test_split(0.1, seed=args.seed)
-    common.fit(
-        args,
-        train.shuffle(seed=args.seed).batch(global_size=args.batch_size),
-        valid.batch(global_size=4 * args.batch_size),
-        model=partial(Model, pages.schema),
-        score=score,
-        loss_per_row=False,
-    )
+    config = {
+        "args": args,
+        "train": train.shuffle(seed=args.seed).batch(global_size=args.batch_size),
+        "valid": valid.batch(global_size=4 * args.batch_size),
+        "schema": pages.schema,
+    }
+    with common.progress_shown() as progress:
+        result: Any = TorchTrainer(
+            train_loop,
+            train_loop_config=config | {"progress": progress},
+            torch_config=common.torch_config(),
+            scaling_config=common.scaling_config(args),
+            run_config=common.run_config(args, progress),
+        ).fit()
+    print(training.summary(result.metrics), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,13 +12,16 @@ from typing import Any
 import fsspec
 import numpy as np
 import ray
+import ray.train.torch
 import tiledb
 import torch
 from matplotlib.figure import Figure
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import nn
 
 import common
 import feeds
+import training
 
 TILE = 256
 DISC_SPACING = 64
@@ -52,6 +55,43 @@ def score(model: nn.Module, batch: Mapping[str, torch.Tensor]) -> dict[str, torc
     )
     hits = ((logits > 0) == is_object).float()
     return {"loss": losses.mean((1, 2)), "accuracy": hits.mean((1, 2))}
+
+
+def train_loop(config: dict[str, Any]) -> None:
+    """Runs on every worker, and again from the latest checkpoint after a failure."""
+    args, ranks = config["args"], ray.train.get_context().get_world_size()
+    device = training.start_worker(args.seed)
+    loader = config["train"].loader(device=device)
+    valid_loader = config["valid"].loader(device=device)
+    model = ray.train.torch.prepare_model(Net(config["channels"]), device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
+    monitor = training.Monitor(loader, args.epochs, config["progress"])
+    things = {
+        "model": model,
+        "optimizer": optimizer,
+        "loader": loader,
+        "means": monitor,
+    }
+    monitor.resume(feeds.train.restore(**things))
+
+    for epoch in range(loader.epoch, args.epochs):
+        model.train()
+        monitor.start_epoch()
+        for batch in loader:
+            scores = score(model, batch)
+            optimizer.zero_grad()
+            training.share_of_mean(scores["loss"], loader.global_rows, ranks).backward()
+            optimizer.step()
+            monitor.step(scores)
+            # An epoch's last step waits for its validation.
+            if monitor.steps % args.checkpoint_every == 0 and loader.epoch == epoch:
+                with monitor.paused() as metrics:
+                    feeds.train.checkpoint(metrics, **things)
+        model.eval()
+        with torch.no_grad():
+            monitor.end_epoch(score(model, batch) for batch in valid_loader)
+        with monitor.paused() as metrics:
+            feeds.train.checkpoint(metrics, **things)
 
 
 def predict(model: nn.Module, loader: feeds.Loader, stitcher: feeds.Stitcher, device: str) -> None:
@@ -138,13 +178,21 @@ def main() -> None:
     windows = windows.rename({args.image: "image", args.mask: "mask"}).select(["image", "mask"])
     train, valid = windows.train_test_split(0.1, seed=args.seed)
     channels = (*windows.schema["image"].shape, 1)[2] or 1
-    result = common.fit(
-        args,
-        train.shuffle(seed=args.seed).batch(global_size=args.batch_size),
-        valid.batch(global_size=args.batch_size),
-        model=lambda: Net(channels),
-        score=score,
-    )
+    config = {
+        "args": args,
+        "train": train.shuffle(seed=args.seed).batch(global_size=args.batch_size),
+        "valid": valid.batch(global_size=args.batch_size),
+        "channels": channels,
+    }
+    with common.progress_shown() as progress:
+        result: Any = TorchTrainer(
+            train_loop,
+            train_loop_config=config | {"progress": progress},
+            torch_config=common.torch_config(),
+            scaling_config=common.scaling_config(args),
+            run_config=common.run_config(args, progress),
+        ).fit()
+    print(training.summary(result.metrics), flush=True)
 
     model = Net(channels)
     feeds.train.load(result.checkpoint, model=model)

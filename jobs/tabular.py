@@ -6,16 +6,20 @@ With no --data, it generates a click log.
 import argparse
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import ray.train.torch
 import torch
+from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import nn
 
 import common
 import feeds
+import training
 
 MAX_CLASSES = 1000
 MAX_CATEGORIES = 100_000  # of one column; rarer values share an embedding
@@ -61,6 +65,44 @@ def score(
     if not model.training:  # what always predicting the classes' shares would lose
         scores["constant_loss"] = -log_prior.to(label.device)[label]
     return scores
+
+
+def train_loop(config: dict[str, Any]) -> None:
+    """Runs on every worker, and again from the latest checkpoint after a failure."""
+    args, ranks = config["args"], ray.train.get_context().get_world_size()
+    device = training.start_worker(args.seed)
+    loader = config["train"].loader(device=device)
+    valid_loader = config["valid"].loader(device=device)
+    bare = Model(config["numeric"], config["categories"], config["prior"])
+    model = ray.train.torch.prepare_model(bare, device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
+    monitor = training.Monitor(loader, args.epochs, config["progress"])
+    things = {
+        "model": model,
+        "optimizer": optimizer,
+        "loader": loader,
+        "means": monitor,
+    }
+    monitor.resume(feeds.train.restore(**things))
+
+    for epoch in range(loader.epoch, args.epochs):
+        model.train()
+        monitor.start_epoch()
+        for batch in loader:
+            scores = score(config["prior"], model, batch)
+            optimizer.zero_grad()
+            training.share_of_mean(scores["loss"], loader.global_rows, ranks).backward()
+            optimizer.step()
+            monitor.step(scores)
+            # An epoch's last step waits for its validation.
+            if monitor.steps % args.checkpoint_every == 0 and loader.epoch == epoch:
+                with monitor.paused() as metrics:
+                    feeds.train.checkpoint(metrics, **things)
+        model.eval()
+        with torch.no_grad():
+            monitor.end_epoch(score(config["prior"], model, batch) for batch in valid_loader)
+        with monitor.paused() as metrics:
+            feeds.train.checkpoint(metrics, **things)
 
 
 def write_clicks(rows: int, place: str) -> None:
@@ -156,13 +198,23 @@ def main() -> None:
         return feed
 
     sizes = [categories.sizes[name] for name in categorical] if categories else []
-    common.fit(
-        args,
-        prepared(train).shuffle(seed=args.seed).batch(global_size=args.batch_size),
-        prepared(valid).batch(global_size=8 * args.batch_size),
-        model=partial(Model, len(numeric), sizes, log_prior),
-        score=partial(score, log_prior),
-    )
+    config = {
+        "args": args,
+        "train": prepared(train).shuffle(seed=args.seed).batch(global_size=args.batch_size),
+        "valid": prepared(valid).batch(global_size=8 * args.batch_size),
+        "numeric": len(numeric),
+        "categories": sizes,
+        "prior": log_prior,
+    }
+    with common.progress_shown() as progress:
+        result: Any = TorchTrainer(
+            train_loop,
+            train_loop_config=config | {"progress": progress},
+            torch_config=common.torch_config(),
+            scaling_config=common.scaling_config(args),
+            run_config=common.run_config(args, progress),
+        ).fit()
+    print(training.summary(result.metrics), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""The loop that every Ray Train worker runs: steps, checkpoints and validation."""
+"""What the jobs' train functions share: a worker's start, the exact loss, and the metrics."""
 
+import contextlib
 import logging
+import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import ray.train
@@ -14,37 +15,23 @@ import torch.distributed as dist
 import feeds
 from progress import Progress
 
-BAD_INPUT = (feeds.RecipeError, feeds.DataError, feeds.StateError)
+SIMULATED_LABEL = "feeds/simulated"
 
-Score = Callable[[Any, Any], Mapping[str, torch.Tensor]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    train: feeds.Feed
-    valid: feeds.Feed
-    model: Callable[[], torch.nn.Module]
-    score: Score
-    optimizer: Callable[[Iterable[torch.nn.Parameter]], torch.optim.Optimizer]
-    loss_per_row: bool
-    loader_options: Mapping[str, Any]
-    epochs: int
-    seed: int
-    checkpoint_every: int
-    has_simulated_gpus: bool
+Scores = Mapping[str, torch.Tensor]  # not reduced: a value for each row, token or pixel
 
 
-def train(plan: Plan, progress: Progress) -> None:
-    for handler in logging.getLogger().handlers:  # Ray would repeat every rank's metrics
-        handler.addFilter(lambda record: "Reporting training result" not in str(record.msg))
-    device = torch.device("cpu") if plan.has_simulated_gpus else ray.train.torch.get_device()
-    options = {"device": device, **plan.loader_options}
-    try:
-        with plan.train.loader(**options) as loader, plan.valid.loader(**options) as valid_loader:
-            _Worker(plan, progress, device, loader, valid_loader).run()
-    except BAD_INPUT:
-        logging.disable(logging.ERROR)  # the job prints it once, and Ray would for every rank
-        raise
+def start_worker(seed: int) -> torch.device:
+    """Seeds this worker and returns its device. Dropout differs by rank; DDP copies the weights."""
+    for logger in (logging.getLogger(), logging.getLogger("ray.train")):
+        for handler in logger.handlers:
+            handler.addFilter(_is_news)
+    torch.manual_seed(seed + ray.train.get_context().get_world_rank())
+    is_simulated = SIMULATED_LABEL in ray.get_runtime_context().get_node_labels()
+    return torch.device("cpu") if is_simulated else ray.train.torch.get_device()
+
+
+def is_bad_input(error: BaseException | None) -> bool:
+    return isinstance(error, feeds.FeedError) and not error.retryable
 
 
 def share_of_mean(
@@ -58,6 +45,89 @@ def share_of_mean(
     return losses.sum() * ranks / global_count
 
 
+def global_count(losses: torch.Tensor) -> torch.Tensor:
+    """The losses on all ranks, where a row has several. Otherwise that is `loader.global_rows`."""
+    count = torch.tensor(losses.numel(), device=losses.device)
+    dist.all_reduce(count)
+    return count.clamp(min=1)
+
+
+class Monitor:
+    """Counts and times the steps, averages their scores, and shows progress. Every rank has one.
+
+    Its state is the sums of the epoch so far.
+    """
+
+    def __init__(self, loader: feeds.Loader, epochs: int, progress: Progress) -> None:
+        self._loader, self._epochs = loader, epochs
+        self._progress = progress if dist.get_rank() == 0 else None
+        self._metrics: dict[str, Any] = {"step": 0, "epoch_step": 0}
+        self._means, self._pace = _Means(), _Pace(loader)
+        self._title = ""
+        self._steps_in_epoch: int | None = None
+
+    @property
+    def steps(self) -> int:
+        return int(self._metrics["step"])
+
+    def resume(self, metrics: Mapping[str, Any] | None) -> None:
+        """Takes what `feeds.train.restore` returned."""
+        self._metrics |= metrics or {}
+        if self._loader.epoch >= self._epochs:
+            self._say("This run has finished. Give it more --epochs, or start another with --name.")
+        elif self.steps:
+            self._say(f"Resuming after step {self.steps:,} on {dist.get_world_size()} worker(s)")
+
+    def start_epoch(self) -> None:
+        self._title = f"Epoch {self._loader.epoch + 1} of {self._epochs}"
+        try:
+            self._steps_in_epoch = len(self._loader) if self._progress else None
+        except TypeError:  # a filter or a bucket hides it
+            self._steps_in_epoch = None
+        self._show(now=True)
+        self._pace.resume()
+
+    def step(self, scores: Scores) -> None:
+        self._means.add(scores)
+        self._pace.stepped()
+        self._metrics["step"] += 1
+        self._metrics["epoch_step"] += 1
+        self._show(now=False)
+
+    def end_epoch(self, validation: Iterable[Scores]) -> None:
+        self._show(now=True)
+        means = _Means()
+        for scores in validation:
+            means.add(scores)
+        self._metrics |= self._means.gather("train_") | means.gather("valid_")
+        self._metrics |= {"epoch": self._loader.epoch, "epoch_step": 0}
+        self._means = _Means()
+        trained, validated = _listed(self._metrics, "train_"), _listed(self._metrics, "valid_")
+        self._say(f"Epoch {self._loader.epoch}: {trained}; validation {validated}")
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[dict[str, Any]]:
+        """Gives the metrics so far, and stops the clock for a checkpoint. Every rank calls it."""
+        self._metrics |= self._means.gather("train_") | self._pace.metrics()
+        yield self._metrics | {"workers": dist.get_world_size()}
+        self._pace.resume()
+
+    def state_dict(self) -> dict[str, list[float]]:
+        return self._means.everyones
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        self._means.everyones = state
+
+    def _show(self, *, now: bool) -> None:
+        if self._progress:
+            step = self._metrics["epoch_step"]
+            self._progress.show(self._title, step, self._steps_in_epoch, now=now)
+
+    def _say(self, text: str) -> None:
+        if self._progress:
+            self._progress.say(text)
+
+
 def summary(metrics: Mapping[str, Any]) -> str:
     return (
         f"Validation after epoch {metrics['epoch']}: {_listed(metrics, 'valid_')}\n"
@@ -67,12 +137,12 @@ def summary(metrics: Mapping[str, Any]) -> str:
     )
 
 
-class Means:
+class _Means:
     """Running means over all ranks. Sums stay on the device until they are asked for."""
 
     def __init__(self) -> None:
         self._mine: dict[str, tuple[Any, int]] = {}
-        self._everyones: dict[str, list[float]] = {}
+        self.everyones: dict[str, list[float]] = {}
 
     def add(self, scores: Mapping[str, torch.Tensor]) -> None:
         for name, values in scores.items():
@@ -85,16 +155,10 @@ class Means:
         for name, (total, count) in sorted(self._mine.items()):
             pair = torch.stack([total, total.new_tensor(count)])
             dist.all_reduce(pair)
-            before = self._everyones.get(name, [0.0, 0.0])
-            self._everyones[name] = (pair.cpu() + torch.tensor(before, dtype=pair.dtype)).tolist()
+            before = self.everyones.get(name, [0.0, 0.0])
+            self.everyones[name] = (pair.cpu() + torch.tensor(before, dtype=pair.dtype)).tolist()
         self._mine.clear()
-        return {prefix + name: total / max(n, 1) for name, (total, n) in self._everyones.items()}
-
-    def state_dict(self) -> dict[str, list[float]]:
-        return self._everyones
-
-    def load_state_dict(self, state: dict[str, list[float]]) -> None:
-        self._everyones = state
+        return {prefix + name: total / max(n, 1) for name, (total, n) in self.everyones.items()}
 
 
 class _Pace:
@@ -129,104 +193,9 @@ class _Pace:
         }
 
 
-class _Worker:
-    def __init__(
-        self,
-        plan: Plan,
-        progress: Progress,
-        device: torch.device,
-        loader: feeds.Loader,
-        valid_loader: feeds.Loader,
-    ) -> None:
-        context = ray.train.get_context()
-        self._rank, self._ranks = context.get_world_rank(), context.get_world_size()
-        self._plan, self._loader, self._valid_loader = plan, loader, valid_loader
-        self._progress = progress
-        torch.manual_seed(plan.seed)
-        self._bare_model = plan.model()
-        self._model = ray.train.torch.prepare_model(self._bare_model, device)
-        self._optimizer = plan.optimizer(self._model.parameters())
-        torch.manual_seed(plan.seed + 1 + self._rank)  # so that ranks differ in their dropout
-        self._means = Means()
-        self._things: dict[str, Any] = {
-            "model": self._model,
-            "optimizer": self._optimizer,
-            "loader": loader,
-            "means": self._means,
-        }
-        self._metrics = feeds.train.restore(**self._things) or {"step": 0, "epoch_step": 0}
-        self._pace = _Pace(loader)
-
-    def run(self) -> None:
-        if self._loader.epoch >= self._plan.epochs:
-            self._say("This run has finished. Give it more --epochs, or start another with --name.")
-        elif step := self._metrics["step"]:
-            self._say(f"Resuming after step {step:,} on {self._ranks} worker(s)")
-        while (epoch := self._loader.epoch) < self._plan.epochs:
-            self._train_epoch(epoch)
-            self._metrics |= self._means.gather("train_") | self._validate()
-            self._metrics |= {"epoch": epoch + 1, "epoch_step": 0}
-            self._means.load_state_dict({})
-            self._checkpoint()
-            trained, validated = _listed(self._metrics, "train_"), _listed(self._metrics, "valid_")
-            self._say(f"Epoch {epoch + 1}: {trained}; validation {validated}")
-
-    def _train_epoch(self, epoch: int) -> None:
-        self._model.train()
-        show = self._progress_bar(epoch)
-        show(now=True)
-        self._pace.resume()
-        for batch in self._loader:
-            self._step(batch)
-            self._pace.stepped()
-            self._metrics["step"] += 1
-            self._metrics["epoch_step"] += 1
-            if self._loader.epoch != epoch:
-                break  # its checkpoint comes after validation
-            show(now=False)
-            if self._metrics["step"] % self._plan.checkpoint_every == 0:
-                self._checkpoint()
-                self._pace.resume()
-        show(now=True)
-
-    def _step(self, batch: Any) -> None:
-        scores = self._plan.score(self._model, batch)
-        losses = scores["loss"]
-        count: float | torch.Tensor = self._loader.global_rows
-        if not self._plan.loss_per_row:
-            count = torch.tensor(losses.numel(), device=losses.device)
-            dist.all_reduce(count)
-            count = count.clamp(min=1)
-        self._optimizer.zero_grad()
-        share_of_mean(losses, count, self._ranks).backward()
-        self._optimizer.step()
-        self._means.add(scores)
-
-    def _validate(self) -> dict[str, float]:
-        self._model.eval()
-        means = Means()
-        with torch.no_grad():
-            for batch in self._valid_loader:
-                means.add(self._plan.score(self._bare_model, batch))
-        return means.gather("valid_")
-
-    def _checkpoint(self) -> None:
-        self._metrics |= self._means.gather("train_") | self._pace.metrics()
-        feeds.train.checkpoint(self._metrics | {"workers": self._ranks}, **self._things)
-
-    def _progress_bar(self, epoch: int) -> Callable[..., None]:
-        if self._rank:
-            return lambda now: None
-        try:
-            steps = len(self._loader)
-        except TypeError:  # a filter or a bucket hides it
-            steps = None
-        title = f"Epoch {epoch + 1} of {self._plan.epochs}"
-        return lambda now: self._progress.show(title, self._metrics["epoch_step"], steps, now=now)
-
-    def _say(self, text: str) -> None:
-        if self._rank == 0:
-            self._progress.say(text)
+def _is_news(record: logging.LogRecord) -> bool:
+    """Ray would repeat every rank's metrics, and an error that the job prints once."""
+    return "Reporting training result" not in str(record.msg) and not is_bad_input(sys.exception())
 
 
 def _listed(metrics: Mapping[str, Any], prefix: str) -> str:

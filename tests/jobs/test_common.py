@@ -3,7 +3,7 @@ import importlib
 import pytest
 import torch
 
-from tests.jobs.running import ROOT
+from tests.jobs.running import ROOT, RUN_NAME, run_job
 
 
 @pytest.fixture
@@ -67,3 +67,19 @@ def test_the_gradient_is_the_global_means_when_ranks_differ_by_a_row(common, ran
     ]
     averaged_by_ddp = sum(torch.autograd.grad(share, weight)[0] for share in shares) / ranks
     assert averaged_by_ddp.item() == pytest.approx(20)
+
+
+@pytest.mark.slow
+def test_a_job_that_calls_fit_trains_with_every_flag(ray_cluster, tmp_path):
+    flags = "--workers 1:1 --no-gpu --epochs 2 --batch-size 20 --learning-rate 0.2 --seed 3"
+    more = "--checkpoint-every 30 --max-failures 0"
+    script = ROOT / "tests" / "jobs" / "copied_job.py"
+    job = run_job(script, *flags.split(), *more.split(), storage=tmp_path)
+    assert "y = 3.0 x + 1.0" in job.output
+    assert f"It is in {tmp_path}/{RUN_NAME}" in job.output
+    assert [job.metrics[name] for name in ("step", "epoch", "feed_rows")] == [36, 2, 720]
+
+
+@pytest.mark.parametrize("uri", ["gs://b/x", "gcs:/b/x", "file:/a%20b", "s3://b/x"])
+def test_a_uri_is_not_taken_for_a_relative_path(common, uri):
+    assert common.location(f"{uri}/") == uri
