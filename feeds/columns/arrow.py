@@ -2,20 +2,30 @@
 
 import math
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from feeds.columns.base import Column, Dense
-from feeds.columns.leaves import LISTS, leaf_arrays, leaf_types, list_lengths
+from feeds.columns.decimals import Decimals, is_long_decimal
+from feeds.columns.decimals import decimals_as_floats as decimals_as_floats
+from feeds.columns.leaves import LISTS, SPARK_VECTOR, leaf_arrays, leaf_types, list_lengths
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text
+from feeds.columns.times import as_counts, as_times
+from feeds.columns.vectors import Vectors
 from feeds.core.errors import DataError, RecipeError
-from feeds.core.schema import Field, Schema
+from feeds.core.schema import BFLOAT16, Field, Schema
+from feeds.order.arrays import Array, offsets_of
 
 types = pa.types
+Form = Literal["numbers", "typed", "stored"]
+
+# Arrow has no bfloat16. float32 holds each value exactly, and is what other readers see.
+ARROW_BFLOAT16 = pa.opaque(pa.float32(), "bfloat16", "feeds")
 
 _NUMBERS = {
     pa.from_numpy_dtype(dtype).id: dtype
@@ -33,7 +43,7 @@ def schema_from_arrow(schema: pa.Schema, origin: str = "") -> Schema:
         elif plain is None:
             found[leaf.name] = Field("", problem=type_problem(leaf.name, leaf.kind, origin))
         else:
-            found[leaf.name] = field_of(plain)
+            found[leaf.name] = replace(field_of(plain), nesting=leaf.nesting)
     return found
 
 
@@ -51,6 +61,7 @@ def type_problem(name: str, kind: pa.DataType, origin: str) -> str:
 def rows_from_arrow(table: pa.Table | pa.RecordBatch, origin: str = "") -> Rows:
     """The table's readable leaves, without a copy where the layout allows it."""
     columns: dict[str, Column] = {}
+    nesting: dict[str, tuple[str, ...]] = {}
     for top, values in zip(table.schema, table.columns, strict=True):
         if top.type.id in _NUMBERS:
             columns[top.name] = column_from_arrow(one_array(values), origin)
@@ -59,18 +70,23 @@ def rows_from_arrow(table: pa.Table | pa.RecordBatch, origin: str = "") -> Rows:
         top = top.with_type(values.type)
         for leaf, cells in zip(leaf_types(top), leaf_arrays(top, values), strict=True):
             if plain_type(leaf.kind) is not None:
-                columns[leaf.name] = column_from_arrow(cells, origin)
-    return Rows(columns, table.num_rows, (origin,) if origin else ())
+                columns[leaf.name] = column_from_arrow(cells, origin, leaf.name)
+                nesting |= {leaf.name: leaf.nesting} if leaf.parents else {}
+    return Rows(columns, table.num_rows, (origin,) if origin else (), nesting)
 
 
-def rows_to_arrow(rows: Rows) -> pa.Table:
-    """A table that `rows_from_arrow` turns into the same rows. Nulls stay nulls."""
+def rows_to_arrow(rows: Rows, form: Form = "numbers") -> pa.Table:
+    """A flat table that `rows_from_arrow` turns into the same rows. Null cells stay null.
+
+    As "numbers", times are int64, decimals float64 and bfloat16 is float32. "typed" keeps the types
+    of times, long whole decimals and bfloat16. "stored" keeps all long decimals and null lists too.
+    """
     for name, column in rows.columns.items():
         if column.shaped_by_batch:
             raise RecipeError(f"column {name!r} is padded to its batch. Give pad a length.")
         if column.field.dtype.startswith("complex"):
             raise DataError(f"column {name!r} is complex, which Arrow cannot hold. Leave it out.")
-    return pa.table({name: column_to_arrow(c.expand()) for name, c in rows.columns.items()})
+    return pa.table({name: column_to_arrow(c, form) for name, c in rows.columns.items()})
 
 
 def one_array(values: pa.ChunkedArray | pa.Array) -> pa.Array:
@@ -92,7 +108,7 @@ def decoded(values: pa.DictionaryArray) -> pa.Array:
 
 def plain_type(kind: pa.DataType) -> pa.DataType | None:
     """The one type for all the ways to store a leaf's values; None if a batch cannot hold them."""
-    if kind.id in _NUMBERS:
+    if kind.id in _NUMBERS or kind in (ARROW_BFLOAT16, SPARK_VECTOR):
         return kind
     if isinstance(kind, pa.FixedShapeTensorType):
         plain = plain_type(kind.value_type)
@@ -130,11 +146,15 @@ def field_of(plain: pa.DataType) -> Field:
         return Field("string" if types.is_large_string(plain) else "bytes")
     if types.is_boolean(plain):
         return Field("bool")
-    return Field("int64" if types.is_temporal(plain) else "float64")
+    if isinstance(plain, pa.OpaqueType):
+        return Field("bfloat16") if plain == ARROW_BFLOAT16 else Field("float64", (None,))
+    if types.is_temporal(plain):
+        return Field("int64", logical=plain)
+    return Field("float64", logical=plain if is_long_decimal(plain) else None)
 
 
-def column_from_arrow(values: pa.Array, origin: str = "") -> Column:
-    """The column for a leaf that has a plain type."""
+def column_from_arrow(values: pa.Array, origin: str = "", name: str = "") -> Column:
+    """The column for a leaf that has a plain type. `origin` and `name` are for messages."""
     kind = values.type
     if (dtype := _NUMBERS.get(kind.id)) is not None and not values.null_count and len(values):
         start = values.offset * dtype.itemsize
@@ -142,41 +162,56 @@ def column_from_arrow(values: pa.Array, origin: str = "") -> Column:
         return Dense(np.frombuffer(data, dtype, len(values), start))
     if isinstance(kind, pa.FixedShapeTensorType):
         axes = (0, *(axis + 1 for axis in _tensor_axes(kind)))
-        return _fixed(values.storage, tuple(kind.shape), origin, axes)
+        return _fixed(values.storage, tuple(kind.shape), origin, name, axes)
     if isinstance(kind, pa.Bool8Type):
         return column_from_arrow(values.storage.cast(pa.bool_()), origin)
     if isinstance(kind, pa.BaseExtensionType):
-        return column_from_arrow(values.storage, origin)
+        if kind == SPARK_VECTOR:
+            return Vectors.of(values.storage, f"column {name!r}{f' in {origin}' if origin else ''}")
+        storage = column_from_arrow(values.storage, origin, name)
+        return Dense(storage.array().astype(BFLOAT16)) if kind == ARROW_BFLOAT16 else storage
     if types.is_dictionary(kind):
-        return column_from_arrow(decoded(values), origin)
+        return column_from_arrow(decoded(values), origin, name)
     if types.is_fixed_size_list(kind) and types.is_fixed_size_list(plain_type(kind)):
-        return _fixed(values, (kind.list_size,), origin)
+        return _fixed(values, (kind.list_size,), origin, name)
     if isinstance(kind, LISTS):
-        return Ragged.of_lengths(column_from_arrow(values.flatten(), origin), list_lengths(values))
+        items = column_from_arrow(values.flatten(), origin, name)
+        nulls = values.is_null().to_numpy(zero_copy_only=False) if values.null_count else None
+        return Ragged.of_lengths(items, list_lengths(values), nulls)
     if text := _text_type(kind):
         return Text(values.cast(text))
-    return _numbers(values, origin)
+    return Decimals.of(values, name) if is_long_decimal(kind) else _numbers(values, origin)
 
 
-def column_to_arrow(column: Column) -> pa.Array:
-    """The array for an expanded column."""
+def column_to_arrow(column: Column, form: Form = "numbers") -> pa.Array:
+    """As in `rows_to_arrow`."""
+    plain, stored = form == "numbers", form == "stored"
+    if isinstance(column, Decimals) and (stored or not (plain or column.kind.scale)):
+        return _shaped(column.exact(), column.floats.shape)
+    if not isinstance(column, Ragged):
+        column = column.expand()
     if isinstance(column, Text):
         return column.values
     if isinstance(column, Ragged):
-        return pa.LargeListArray.from_arrays(column.offsets, column_to_arrow(column.items))
+        items = column_to_arrow(column.flat(), form)
+        mask = pa.array(column.nulls) if stored and column.nulls is not None else None
+        return pa.LargeListArray.from_arrays(offsets_of(column.lengths()), items, mask=mask)
     assert isinstance(column, Dense | Nullable)
-    shape = column.values.shape
-    nulls = column.nulls.reshape(-1) if isinstance(column, Nullable) else None
-    cells = pa.array(np.ascontiguousarray(column.values).reshape(-1), mask=nulls)
+    values = np.ascontiguousarray(column.values).reshape(-1)
+    if values.dtype == BFLOAT16:
+        cells = pa.array(values.astype(np.float32))
+        return _shaped(cells if plain else ARROW_BFLOAT16.wrap_array(cells), column.values.shape)
+    cells = pa.array(values, mask=column.nulls.ravel() if isinstance(column, Nullable) else None)
+    if column.time is not None and not plain:
+        cells = as_times(cells, column.time)
+    return _shaped(cells, column.values.shape)
+
+
+def _shaped(cells: pa.Array, shape: tuple[int, ...]) -> pa.Array:
     for axis in range(len(shape) - 1, 0, -1):
         kind = pa.list_(cells.type, shape[axis])
         cells = pa.Array.from_buffers(kind, math.prod(shape[:axis]), [None], children=[cells])
     return cells
-
-
-def decimals_as_floats(values: pa.Array) -> pa.Array:
-    # Through text, because Arrow's direct cast does not give the nearest float.
-    return values.cast(pa.string()).cast(pa.float64())
 
 
 def _text_type(kind: pa.DataType) -> pa.DataType | None:
@@ -193,35 +228,39 @@ def _tensor_axes(kind: pa.FixedShapeTensorType) -> list[int]:
 
 
 def _numbers(values: pa.Array, origin: str) -> Column:
-    kind = values.type
+    kind, time = values.type, None
     if types.is_decimal(kind):
         values = decimals_as_floats(values)
     elif types.is_null(kind):
         values = values.cast(pa.float64())
     elif types.is_temporal(kind):
-        values = values.view(pa.int32() if kind.bit_width == 32 else pa.int64()).cast(pa.int64())
+        values, time = as_counts(values), kind
     if not values.null_count or types.is_floating(values.type):
-        return Dense(values.to_numpy(zero_copy_only=False))
+        return Dense(values.to_numpy(zero_copy_only=False), time)
     filled = values.fill_null(False if types.is_boolean(kind) else 0)
     nulls = values.is_null().to_numpy(zero_copy_only=False)
-    return Nullable(filled.to_numpy(zero_copy_only=False), nulls, origin)
+    return Nullable(filled.to_numpy(zero_copy_only=False), nulls, origin, time)
 
 
 def _fixed(
-    lists: pa.Array, shape: tuple[int, ...], origin: str, axes: tuple[int, ...] | None = None
+    lists: pa.Array, shape: tuple[int, ...], origin: str, name: str, axes: tuple[int, ...] = ()
 ) -> Column:
     """Lists of one size as an array. Every cell of a null list is null."""
-    cells = column_from_arrow(lists.flatten(), origin)
+    cells = column_from_arrow(lists.flatten(), origin, name)
+    present = lists.is_valid().to_numpy(zero_copy_only=False) if lists.null_count else None
+
+    def as_rows(values: Array, missing: object = 0) -> Array:
+        rows = values.reshape(len(lists) - lists.null_count, *shape, *values.shape[1:])
+        if present is not None:
+            rows, found = np.full((len(lists), *rows.shape[1:]), missing, rows.dtype), rows
+            rows[present] = found
+        return rows.transpose(axes) if axes else rows
+
+    if isinstance(cells, Decimals):
+        digits = as_rows(cells.digits, bytes(cells.digits.itemsize))
+        return replace(cells, floats=as_rows(cells.floats, np.nan), digits=digits)
     assert isinstance(cells, Dense | Nullable)
-    full = (len(lists) - lists.null_count, *shape, *cells.values.shape[1:])
-    values = cells.values.reshape(full)
-    if isinstance(cells, Dense) and not lists.null_count:
-        return Dense(values.transpose(axes) if axes else values)
-    present = lists.is_valid().to_numpy(zero_copy_only=False)
-    spread = np.zeros((len(lists), *full[1:]), values.dtype)
-    nulls = np.ones(spread.shape, bool)
-    spread[present] = values
-    nulls[present] = cells.nulls.reshape(full) if isinstance(cells, Nullable) else False
-    if axes:
-        spread, nulls = spread.transpose(axes), nulls.transpose(axes)
-    return with_nulls(spread, nulls, origin)
+    if isinstance(cells, Dense) and present is None:
+        return Dense(as_rows(cells.values), cells.time)
+    nulls = cells.nulls if isinstance(cells, Nullable) else np.zeros(cells.values.shape, bool)
+    return with_nulls(as_rows(cells.values), as_rows(nulls, True), origin, cells.time)

@@ -86,7 +86,7 @@ class Column(ABC):
 
     def expand(self) -> "Column":
         """The same rows as Dense, Nullable, Ragged or Text."""
-        return Dense(self.array())
+        return Dense(self.array(), self.field.time)
 
     def array(self, *, copy: bool = False) -> Array:
         """The rows as one array. With `copy` it is contiguous, writable and shared with nothing."""
@@ -103,10 +103,11 @@ class Column(ABC):
         return np.stack(places), values[places]
 
     def map_cells(self, change: Callable[["Column"], "Column"]) -> "Column":
-        """Applies a cell-wise `change` of Dense, Nullable or Text columns, expanding the least."""
+        """Applies a cell-wise `change` of Dense, Nullable, Decimals or Text, expanding little."""
         if self.shaped_by_batch:
             raise RecipeError("a column that is padded to its batch cannot change. Pad it later.")
-        return change(self.expand())
+        plain = self.expand()
+        return plain.map_cells(change) if plain.field.is_ragged else change(plain)
 
     @property
     def expanded_bytes(self) -> int:
@@ -127,7 +128,10 @@ class Column(ABC):
         return np.full(len(self), size)
 
     def check(self, name: str) -> None:
-        """Raises a DataError if the rows cannot go into a batch or a user's function."""
+        """Raises a DataError if the rows cannot go into a batch or a user's function.
+
+        Warns if they would lose something there.
+        """
         return None
 
 
@@ -136,10 +140,11 @@ class Dense(Column):
     """Numbers of one shape."""
 
     values: Array  # (rows, ...)
+    time: Any = None  # the Arrow type of the times that int64 values count
 
     @property
     def field(self) -> Field:
-        return Field(dtype_name(self.values.dtype), self.values.shape[1:])
+        return Field(dtype_name(self.values.dtype), self.values.shape[1:], logical=self.time)
 
     @property
     def nbytes(self) -> int:
@@ -150,14 +155,17 @@ class Dense(Column):
 
     def take(self, index: Index) -> "Dense":
         if isinstance(index, slice) or not self.values.flags.c_contiguous:
-            return Dense(self.values[index])
-        return Dense(self.values.take(index, axis=0))
+            return Dense(self.values[index], self.time)
+        return Dense(self.values.take(index, axis=0), self.time)
+
+    def joins(self, other: Column) -> bool:
+        return type(other) is Dense and other.time == self.time
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> "Dense":
         first = parts[0].values
         out = empty((sum(map(len, parts)), *first.shape[1:]), first.dtype)
-        return Dense(np.concatenate([part.values for part in parts], out=out))
+        return Dense(np.concatenate([part.values for part in parts], out=out), parts[0].time)
 
     @classmethod
     def permute(cls, parts: Sequence[Self], order: Permutation) -> "Dense":
@@ -165,15 +173,15 @@ class Dense(Column):
         out = empty((len(order.destinations), *first.shape[1:]), first.dtype)
         if len(parts) == 1 and first.flags.c_contiguous:
             # Scattered reads are quicker than scattered writes. "raise" would use a buffer.
-            return Dense(first.take(order.sources, axis=0, out=out, mode="clip"))
+            return Dense(first.take(order.sources, axis=0, out=out, mode="clip"), parts[0].time)
         start = 0
         for part in parts:
             scatter_rows(out, order.destinations[start : start + len(part)], part.values)
             start += len(part)
-        return Dense(out)
+        return Dense(out, parts[0].time)
 
     def compact(self) -> "Dense":
-        return self if self.values.flags.c_contiguous else Dense(self.array(copy=True))
+        return self if self.values.flags.c_contiguous else Dense(self.array(copy=True), self.time)
 
     def expand(self) -> "Dense":
         return self

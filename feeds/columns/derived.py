@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Device, Index, Permutation
+from feeds.columns.joining import concat, permute
 from feeds.columns.memory import copy_of
-from feeds.columns.rows import concat, permute
 from feeds.core.schema import Field
 from feeds.order.arrays import Array
 
@@ -107,4 +107,4 @@ def widened(column: Column, dtype: str) -> Column:
     """`column` as `dtype`, which the caller knows can hold it. It travels in its narrow form."""
     if column.field.dtype == dtype:
         return column
-    return Derived(AsType(dtype), (column,), replace(column.field, dtype=dtype))
+    return Derived(AsType(dtype), (column,), replace(column.field, dtype=dtype, logical=None))

@@ -1,9 +1,11 @@
-"""Arrow columns taken apart into leaves: a struct's fields, and tensors that Ray wrote.
+"""Arrow columns taken apart into leaves: a struct's fields, a map's keys and values, and the
+tensors and vectors that Ray, Hugging Face and Spark write.
 
 The result is the same whether or not the process has registered a library's extension types.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,31 +19,53 @@ types = pa.types
 LISTS = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType, pa.FixedSizeListType)
 RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
 RAY_RAGGED_TENSOR = "ray.data.arrow_variable_shaped_tensor"
+HUGGING_FACE_ARRAY = re.compile(r"datasets\.[\w.]*Array\dDExtensionType")
 MAX_RANK = 32
+SPARK_VECTOR = pa.opaque(
+    pa.struct(
+        {
+            "type": pa.int8(),
+            "size": pa.int32(),
+            "indices": pa.large_list(pa.int32()),
+            "values": pa.large_list(pa.float64()),
+        }
+    ),
+    "VectorUDT",
+    "Spark",
+)
 
 
 class Leaf(NamedTuple):
     path: tuple[str, ...]
     kind: pa.DataType
     width: int  # the Parquet columns that store it
+    parents: tuple[str, ...] = ()  # what each name of the path but the last is, as in `nesting`
 
     @property
     def name(self) -> str:
         return ".".join(self.path)
 
+    @property
+    def nesting(self) -> tuple[str, ...]:
+        """As in Field."""
+        kinds = zip(self.path, (*self.parents, ""), strict=True)
+        dots = [one for name, kind in kinds for one in [*[""] * name.count("."), kind]]
+        return tuple(dots[:-1]) if self.parents else ()
 
-def leaf_types(field: pa.Field, parent: tuple[str, ...] = ()) -> Iterator[Leaf]:
-    path, kind = (*parent, field.name), _storage(field.type)
-    if tensor := _ray_tensor(field):
-        yield Leaf(path, tensor, _width(kind))
+
+def leaf_types(field: pa.Field) -> Iterator[Leaf]:
+    kind = _storage(field.type)
+    if whole := _whole_type(field):
+        yield Leaf((field.name,), whole, _width(kind))
     elif types.is_struct(kind):
-        for child in kind:
-            yield from leaf_types(child, path)
+        for leaf in (leaf for child in kind for leaf in leaf_types(child)):
+            yield leaf._replace(path=(field.name, *leaf.path), parents=("struct", *leaf.parents))
     elif _splits(field):
-        for leaf in leaf_types(kind.value_field.with_name(field.name), parent):
-            yield leaf._replace(kind=pa.large_list(leaf.kind))
+        for leaf in leaf_types(kind.field(0).with_name(field.name)):
+            own = ["map" if types.is_map(kind) else f"list {one}" for one in leaf.parents[:1]]
+            yield leaf._replace(kind=pa.large_list(leaf.kind), parents=(*own, *leaf.parents[1:]))
     else:
-        yield Leaf(path, field.type, _width(kind))
+        yield Leaf((field.name,), field.type, _width(kind))
 
 
 def leaf_arrays(field: pa.Field, values: pa.Array) -> Iterator[pa.Array]:
@@ -50,14 +74,22 @@ def leaf_arrays(field: pa.Field, values: pa.Array) -> Iterator[pa.Array]:
         yield values
         return
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
-    if tensor := _ray_tensor(field):
-        yield _tensor_array(values, tensor)
+    if whole := _whole_type(field):
+        yield _whole_array(values, whole)
     elif types.is_struct(values.type):
         for child, inner in zip(values.type, values.flatten(), strict=True):
             yield from leaf_arrays(child, inner)
     else:
-        for inner in leaf_arrays(values.type.value_field, values.flatten()):
-            yield pa.LargeListArray.from_arrays(offsets_of(list_lengths(values)), inner)
+        item = values.type.field(0)
+        values = values.view(pa.list_(item)) if types.is_map(values.type) else values
+        for inner in leaf_arrays(item, values.flatten()):
+            yield lists_of(inner, values)
+
+
+def lists_of(items: pa.Array, lists: pa.Array) -> pa.Array:
+    """`lists`, with these items in place of its own."""
+    nulls = lists.is_null() if lists.null_count else None
+    return pa.LargeListArray.from_arrays(offsets_of(list_lengths(lists)), items, mask=nulls)
 
 
 def list_lengths(lists: pa.Array) -> Array:
@@ -72,9 +104,9 @@ def _storage(kind: pa.DataType) -> pa.DataType:
 
 def _splits(field: pa.Field) -> bool:
     kind = _storage(field.type)
-    if isinstance(kind, LISTS) and not types.is_map(kind):
-        return bool(_ray_tensor(field)) or _splits(kind.value_field)
-    return isinstance(kind, pa.StructType)
+    if types.is_map(kind) or types.is_struct(kind):
+        return True
+    return isinstance(kind, LISTS) and (bool(_whole_type(field)) or _splits(kind.value_field))
 
 
 def _width(kind: pa.DataType) -> int:
@@ -84,9 +116,22 @@ def _width(kind: pa.DataType) -> int:
     return sum(_width(kind.field(i).type) for i in range(kind.num_fields))
 
 
-def _ray_tensor(field: pa.Field) -> Any:
-    """The Arrow type that stands for the field, if it is one of Ray's tensors."""
+def _is_spark_vector(kind: pa.DataType) -> bool:
+    """Spark names the type only in the file's metadata, which tools that copy the data drop."""
+    known = SPARK_VECTOR.storage_type
+    if not types.is_struct(kind) or kind.names != known.names:
+        return False
+    found = (
+        pa.large_list(f.type.value_type) if isinstance(f.type, LISTS) else f.type for f in kind
+    )
+    return [*found] == [child.type for child in known]
+
+
+def _whole_type(field: pa.Field) -> Any:
+    """The Arrow type that stands for the field, if it is a library's tensor or vector."""
     kind = _storage(field.type)
+    if _is_spark_vector(kind):
+        return SPARK_VECTOR
     if isinstance(field.type, pa.ExtensionType):
         name, stored = field.type.extension_name, field.type.__arrow_ext_serialize__()
     elif kind.num_fields and (tags := field.metadata):
@@ -94,6 +139,8 @@ def _ray_tensor(field: pa.Field) -> Any:
         stored = tags.get(b"ARROW:extension:metadata", b"")
     else:
         return None
+    if HUGGING_FACE_ARRAY.fullmatch(name):
+        return _hugging_face_array(kind, stored)
     try:
         if name in RAY_TENSORS:
             return pa.fixed_shape_tensor(kind.value_type, json.loads(stored))
@@ -110,9 +157,24 @@ def _ray_tensor(field: pa.Field) -> Any:
     return None
 
 
-def _tensor_array(stored: pa.Array, kind: pa.DataType) -> pa.Array:
+def _hugging_face_array(kind: pa.DataType, stored: bytes) -> pa.DataType | None:
+    """Nested lists, whose shape only the metadata tells. If that is damaged, they stay lists."""
+    try:
+        shape, _ = json.loads(stored)
+        for _ in shape:
+            kind = kind.value_type
+        for size in reversed(shape):
+            kind = pa.large_list(kind) if size is None else pa.list_(kind, max(size, 0))
+    except (ValueError, TypeError, AttributeError, OverflowError):
+        return None
+    return kind
+
+
+def _whole_array(stored: pa.Array, kind: pa.DataType) -> pa.Array:
     if isinstance(kind, pa.BaseExtensionType):
         return pa.ExtensionArray.from_storage(kind, stored.cast(kind.storage_type))
+    if not types.is_struct(stored.type):
+        return stored.cast(kind)
     parts = dict(zip(stored.type.names, stored.flatten(), strict=True))
     rank = 1
     while types.is_large_list(kind := kind.value_type):

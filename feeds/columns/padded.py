@@ -65,7 +65,7 @@ class Padded(Column):
     @property
     def field(self) -> Field:
         cell = self.rows.items.field
-        return Field(cell.dtype, (self.frame.width, *cell.shape))
+        return cell.reshaped((self.frame.width, *cell.shape))
 
     @property
     def nbytes(self) -> int:
@@ -94,9 +94,10 @@ class Padded(Column):
             return late.expand()
         rows = self.rows if isinstance(self.rows.items, Dense) else self.rows.expand()
         if not isinstance(cells := rows.items, Nullable):
-            return Dense(self._spread(rows, cells.array(), self.fill))
+            return Dense(self._spread(rows, cells.array(), self.fill), cells.field.time)
         nulls = self._spread(rows, cells.nulls, np.False_)
-        return Nullable(self._spread(rows, cells.values, self.fill), nulls, cells.origin)
+        values = self._spread(rows, cells.values, self.fill)
+        return Nullable(values, nulls, cells.origin, cells.time)
 
     def array(self, *, copy: bool = False) -> Array:
         return self.expand().array()
@@ -219,7 +220,8 @@ def lists_cut_to(lists: Ragged, kept: Array, *, at_start: bool) -> Ragged:
     # Each list becomes two, the part that stays and the part that goes, so no item need move.
     lost = lists.lengths() - kept
     parts = np.stack([lost, kept] if at_start else [kept, lost], axis=1).ravel()
-    return Ragged.of_lengths(lists.flat(), parts).take(slice(int(at_start), None, 2))
+    cut = Ragged.of_lengths(lists.flat(), parts).take(slice(int(at_start), None, 2))
+    return replace(cut, nulls=lists.nulls)
 
 
 def copy_runs(out: Array, places: Array, cells: Array, starts: Array, lengths: Array) -> None:

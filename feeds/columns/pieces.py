@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Device, Index
-from feeds.columns.nullable import Nullable, with_nulls
+from feeds.columns.joining import concat
+from feeds.columns.nullable import Nullable, reshaped, with_nulls
 from feeds.columns.ragged import Ragged
-from feeds.columns.rows import concat
 from feeds.columns.spans import gather_spans
 from feeds.core.errors import DataError
 from feeds.core.schema import Field
@@ -32,7 +32,7 @@ class Pieces(Column):
     @property
     def field(self) -> Field:
         ragged = (None,) * self.lengths_of_ragged.shape[1]
-        return Field(self.cells.field.dtype, (*ragged, *self.tail))
+        return self.cells.field.reshaped((*ragged, *self.tail))
 
     @property
     def nbytes(self) -> int:
@@ -134,8 +134,9 @@ class Pieces(Column):
         place = (starts, self.strides[:, depth:][rows], self.tail)
         values = _gathered(self.cells.values, *place)
         if isinstance(self.cells, Dense):
-            return Dense(values), levels
-        return with_nulls(values, _gathered(self.cells.nulls, *place), self.cells.origin), levels
+            return Dense(values, self.cells.time), levels
+        nulls = _gathered(self.cells.nulls, *place)
+        return with_nulls(values, nulls, self.cells.origin, self.cells.time), levels
 
     def _apart(self) -> "Pieces":
         """Each row with cells of its own. It stays this kind, so that joins expand no others."""
@@ -147,9 +148,8 @@ class Pieces(Column):
 
 def as_cells(column: Column) -> Cells:
     """All cells of a column of one shape, along one axis."""
-    if isinstance(column, Nullable):
-        return Nullable(column.values.ravel(), column.nulls.ravel(), column.origin)
-    return Dense(column.array().ravel())
+    flat = reshaped(column, (-1,))
+    return replace(flat, values=np.ascontiguousarray(flat.values))
 
 
 def strides_of(shapes: Array) -> Array:

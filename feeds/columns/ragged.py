@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.base import Column, Dense, Index
-from feeds.columns.rows import concat
+from feeds.columns.joining import concat
 from feeds.core.schema import Field
+from feeds.core.warning import warn
 from feeds.order.arrays import Array, offsets_of, ranges
 
 
@@ -20,10 +21,11 @@ class Ragged(Column):
     items: Column
     offsets: Array  # int64 (lists + 1,)
     picks: Array | None = None  # the list that each row is; None for all of them, in order
+    nulls: Array | None = None  # bool (rows,): the empty rows that were stored as null
 
     @classmethod
-    def of_lengths(cls, items: Column, lengths: Array) -> "Ragged":
-        return cls(items, offsets_of(lengths))
+    def of_lengths(cls, items: Column, lengths: Array, nulls: Array | None = None) -> "Ragged":
+        return Ragged(items, offsets_of(lengths), None, nulls)
 
     @property
     def field(self) -> Field:
@@ -45,36 +47,43 @@ class Ragged(Column):
         return lengths
 
     def take(self, index: Index) -> "Ragged":
+        nulls = None if self.nulls is None else self.nulls[index]
         if self.picks is not None:
-            return Ragged(self.items, self.offsets, self.picks[index])
+            return Ragged(self.items, self.offsets, self.picks[index], nulls)
         if not isinstance(index, slice):
-            return Ragged(self.items, self.offsets, index)
+            return Ragged(self.items, self.offsets, index, nulls)
         start, stop, step = index.indices(len(self))
         if step == 1:
-            return Ragged(self.items, self.offsets[start : max(start, stop) + 1])
-        return Ragged(self.items, self.offsets, np.arange(start, stop, step))
+            return Ragged(self.items, self.offsets[start : max(start, stop) + 1], None, nulls)
+        return Ragged(self.items, self.offsets, np.arange(start, stop, step), nulls)
 
     def flat(self) -> Column:
         """The items of all rows, one row after another."""
         if self.picks is None:
             return self.items.take(slice(int(self.offsets[0]), int(self.offsets[-1])))
         if isinstance(self.items, Dense) and self.items.values.size:
-            return Dense(_picked_lists(self.items.values, self.offsets, self.picks))
+            return Dense(
+                _picked_lists(self.items.values, self.offsets, self.picks), self.items.time
+            )
         return self.items.take(ranges(self.offsets[self.picks], self.lengths()))
 
     def with_items(self, items: Column) -> "Ragged":
         """These rows, with `items` in place of `flat()`."""
-        return Ragged.of_lengths(items, self.lengths())
+        return Ragged.of_lengths(items, self.lengths(), self.nulls)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> "Ragged":
         lengths = np.concatenate([part.lengths() for part in parts])
-        return Ragged.of_lengths(concat([part.flat() for part in parts]), lengths)
+        nulls = None
+        if any(part.nulls is not None for part in parts):
+            masks = [np.zeros(len(p), bool) if p.nulls is None else p.nulls for p in parts]
+            nulls = np.concatenate(masks)
+        return Ragged.of_lengths(concat([part.flat() for part in parts]), lengths, nulls)
 
     def compact(self) -> "Ragged":
         if self.lengths().sum() >= len(self.items):
             picks = None if self.picks is None else np.ascontiguousarray(self.picks)
-            return Ragged(self.items.compact(), self.offsets, picks)
+            return Ragged(self.items.compact(), self.offsets, picks, self.nulls)
         return self.with_items(self.flat().compact())
 
     def expand(self) -> "Ragged":
@@ -84,7 +93,17 @@ class Ragged(Column):
         return self.with_items(self.flat().map_cells(change))
 
     def check(self, name: str) -> None:
-        if not isinstance(self.items, Dense):
+        if self.nulls is not None and self.nulls.any():
+            fill = {"string": '""', "bytes": 'b""'}.get(self.field.dtype, "0")
+            warn(
+                f"column {name!r} has null lists, which are taken as empty. Add "
+                f'.fill_null({{"{name}": {fill}}}) to accept that, or leave those rows out with '
+                "the source's filter=."
+            )
+        items = self.items
+        while isinstance(items, Ragged) and items.nulls is None:
+            items = items.items
+        if not isinstance(items, Dense):
             self.flat().check(name)
 
 

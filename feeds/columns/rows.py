@@ -1,14 +1,14 @@
 """Named columns of one length: what sources yield and stages pass on."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from feeds.columns.base import Column, Dense, Index, Permutation
-from feeds.columns.nullable import Nullable
+from feeds.columns.base import Column, Index, Permutation
+from feeds.columns.fields import common_field, field_for_all, in_field
+from feeds.columns.joining import concat as concat
+from feeds.columns.joining import permute as permute
 from feeds.core.errors import DataError
-from feeds.core.schema import Schema
+from feeds.core.schema import Field, Schema
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +16,7 @@ class Rows:
     columns: dict[str, Column]
     count: int  # apart from the columns, because a pass that only counts reads none
     origins: tuple[str, ...] = ()  # the files or arrays that the rows came from, for errors
+    nesting: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # see Field
 
     def __len__(self) -> int:
         return self.count
@@ -25,7 +26,10 @@ class Rows:
 
     @property
     def schema(self) -> Schema:
-        return {name: column.field for name, column in self.columns.items()}
+        fields = {name: column.field for name, column in self.columns.items()}
+        for name in filter(fields.__contains__, self.nesting):
+            fields[name] = replace(fields[name], nesting=self.nesting[name])
+        return fields
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +47,7 @@ class Rows:
 
     def with_columns(self, columns: dict[str, Column]) -> "Rows":
         """As many rows from the same origins, with these columns and no others."""
-        return Rows(columns, self.count, self.origins)
+        return Rows(columns, self.count, self.origins, self.nesting)
 
     def only(self, names: Collection[str]) -> "Rows":
         return self.with_columns({n: c for n, c in self.columns.items() if n in names})
@@ -55,7 +59,8 @@ class Rows:
         count = len(range(self.count)[index] if isinstance(index, slice) else index)
         if isinstance(index, slice) and count == self.count:
             return self
-        return Rows({n: c.take(index) for n, c in self.columns.items()}, count, self.origins)
+        columns = {name: column.take(index) for name, column in self.columns.items()}
+        return Rows(columns, count, self.origins, self.nesting)
 
     def slices(self, size: int) -> Iterator["Rows"]:
         return (self.take(slice(start, start + size)) for start in range(0, self.count, size))
@@ -74,17 +79,6 @@ class Rows:
     def check(self) -> None:
         for name, column in self.columns.items():
             column.check(name)
-
-
-def concat(parts: Sequence[Column]) -> Column:
-    """Joins columns of one field, expanding them only if their kinds differ."""
-    parts = _one_kind(parts)
-    return parts[0] if len(parts) == 1 else type(parts[0]).concat(parts)
-
-
-def permute(parts: Sequence[Column], order: Permutation) -> Column:
-    parts = _one_kind(parts)
-    return type(parts[0]).permute(parts, order)
 
 
 def concat_rows(parts: Sequence[Rows]) -> Rows:
@@ -148,36 +142,56 @@ def regrouped(pieces: Iterable[Rows], most: int, size_of: Callable[[Rows], int])
 
 
 def require_same_schema(first: Schema, other: Schema, where: str = "") -> None:
+    """Rows of varying length may differ on further axes, as `concat_rows` can join those."""
     for name in first.keys() | other.keys():
-        if first.get(name) != other.get(name):
-            raise DataError(
-                f"column {name!r}{where} is {first.get(name, 'absent')} in some rows and "
-                f"{other.get(name, 'absent')} in others. Make your function return the same "
-                "columns, dtypes and shapes on every call; give rows of varying length as a list."
-            )
+        ours, its = first.get(name), other.get(name)
+        if ours is None or its is None or not _agree(ours, its):
+            raise _differing(name, ours, its, where)
+
+
+def _agree(a: Field, b: Field) -> bool:
+    if a.logical is not None and None not in (a.time, b.time) and a.time != b.time:
+        return False
+    return a == b or common_field(a, b) is not None
+
+
+def _differing(name: str, a: Field | None, b: Field | None, where: str) -> DataError:
+    ours, its = ("absent" if field is None else field.described for field in (a, b))
+    return DataError(
+        f"column {name!r}{where} is {ours} in some rows and {its} in others. Make your function "
+        "return the same columns, dtypes and shapes on every call, or declare them with schema=; "
+        "give rows of varying length as a list."
+    )
 
 
 def _joined(parts: Sequence[Rows], join: Callable[[list[Column]], Column]) -> Rows:
     parts = [part for part in parts if len(part)] or parts[:1]
     schema = parts[0].schema
+    columns = {name: [parts[0][name]] for name in schema}
+    differing = set()
     for part in parts[1:]:
-        require_same_schema(schema, part.schema, part.where)
+        if part.columns.keys() != schema.keys():
+            require_same_schema(schema, part.schema, part.where)
+        for name, column in part.columns.items():
+            columns[name].append(column)
+            own, first = column.field, schema[name]
+            if own != first or own.logical != first.logical:
+                differing.add(name)
+    for name in differing:
+        columns[name] = _in_one_field(name, parts)
     return Rows(
-        {name: join([part[name] for part in parts]) for name in schema},
+        {name: join(same) for name, same in columns.items()},
         sum(map(len, parts)),
         tuple(dict.fromkeys(origin for part in parts for origin in part.origins)),
+        parts[0].nesting,
     )
 
 
-def _one_kind(parts: Sequence[Column]) -> Sequence[Column]:
-    if all(parts[0].joins(part) for part in parts[1:]):
-        return parts
-    plain = [part.expand() for part in parts]
-    if not any(isinstance(part, Nullable) for part in plain):
-        return plain
-    return [
-        Nullable(part.values, np.zeros(part.values.shape, bool))
-        if isinstance(part, Dense)
-        else part
-        for part in plain
-    ]
+def _in_one_field(name: str, parts: Sequence[Rows]) -> list[Column]:
+    first = parts[0][name].field
+    field = field_for_all([part[name] for part in parts])
+    fitted = [in_field(p[name], field, f"column {name!r}{p.where}") for p in parts if field]
+    if not fitted or any(column is None for column in fitted):
+        odd = next(part for part in parts if part[name].field.described != first.described)
+        raise _differing(name, first, odd[name].field, odd.where)
+    return [column for column in fitted if column is not None]

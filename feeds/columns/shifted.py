@@ -25,13 +25,13 @@ class Shifted(Derived):
 
     def map_cells(self, change: Callable[[Column], Column]) -> "Shifted":
         changed = self.inputs[0].map_cells(change)
-        result = replace(self.result, dtype=changed.field.dtype)
+        result = replace(self.result, dtype=changed.field.dtype, logical=changed.field.time)
         return Shifted(self.formula, (changed, *self.inputs[1:]), result)
 
 
 def shifted_field(field: Field) -> Field:
     size, *cell = field.shape
-    return Field(field.dtype, (size and size - 1, *cell))
+    return field.reshaped((size and size - 1, *cell))
 
 
 def without_last(values: Any) -> Any:
@@ -45,7 +45,7 @@ def without_first(values: Any) -> Any:
 def shifted(column: Column, trim: Callable[[Any], Any]) -> Column:
     """`column`, trimmed by `without_last` or `without_first`. An empty row stays empty."""
     if isinstance(column, Nullable):
-        return with_nulls(trim(column.values), trim(column.nulls), column.origin)
+        return with_nulls(trim(column.values), trim(column.nulls), column.origin, column.time)
     if not is_unpadded(column):
         return Shifted(trim, (column,), shifted_field(column.field))
     lists = column if isinstance(column, Ragged) else column.expand()

@@ -37,7 +37,7 @@ class Sparse(Column):
     @property
     def field(self) -> Field:
         cell = self.cells.items.field
-        return Field(cell.dtype, (*self.shape, *cell.shape), sparse=True)
+        return Field(cell.dtype, (*self.shape, *cell.shape), sparse=True, logical=cell.time)
 
     @property
     def nbytes(self) -> int:
@@ -64,8 +64,9 @@ class Sparse(Column):
     def expand(self) -> Column:
         cells = self.cells.flat()
         if isinstance(cells, Nullable):
-            return with_nulls(self._spread(cells.values), self._spread(cells.nulls), cells.origin)
-        return Dense(self._spread(cells.array()))
+            values, nulls = self._spread(cells.values), self._spread(cells.nulls)
+            return with_nulls(values, nulls, cells.origin, cells.time)
+        return Dense(self._spread(cells.array()), cells.field.time)
 
     def array(self, *, copy: bool = False) -> Array:
         return self._spread(self.cells.flat().array())

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Device, Index
+from feeds.columns.joining import concat
 from feeds.columns.nullable import Nullable, with_nulls
-from feeds.columns.rows import concat
 from feeds.columns.spans import gather_spans
 from feeds.core.schema import Field
 from feeds.order.arrays import Array, offsets_of, ranges
@@ -23,7 +23,7 @@ class Windows(Column):
     @property
     def field(self) -> Field:
         step = self.series.field
-        return Field(step.dtype, (self.size, *step.shape))
+        return step.reshaped((self.size, *step.shape))
 
     @property
     def nbytes(self) -> int:
@@ -52,9 +52,9 @@ class Windows(Column):
 
     def expand(self) -> Column:
         if not isinstance(series := self.series, Nullable):
-            return Dense(self._gathered(series.array()))
+            return Dense(self._gathered(series.array()), series.field.time)
         values, nulls = self._gathered(series.values), self._gathered(series.nulls)
-        return with_nulls(values, nulls, series.origin)
+        return with_nulls(values, nulls, series.origin, series.time)
 
     def array(self, *, copy: bool = False) -> Array:
         return self.expand().array()

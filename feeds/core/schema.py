@@ -1,15 +1,18 @@
 """What a column holds, apart from its values."""
 
+import dataclasses
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from feeds.core.errors import DataError, RecipeError, nearest_names
 
 TEXT_TYPES = ("string", "bytes")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)  # the import also teaches numpy the name
 
 
 @dataclass(frozen=True)
@@ -18,12 +21,32 @@ class Field:
 
     `dtype` is a numpy name, "string" or "bytes". `shape` is that of one row, with None for an axis
     whose length varies. `problem` says why the column cannot be read; using it is then an error.
+
+    `logical` is the Arrow type of the times or the long decimals that the numbers stand for.
+    `nesting` says what each dot in the column's name was stored as: "struct", "map", either after
+    some times "list ", or "" for a dot in a name. A batch shows neither, so neither counts in `==`.
     """
 
     dtype: str
     shape: tuple[int | None, ...] = ()
     sparse: bool = False
     problem: str | None = None
+    _: KW_ONLY
+    logical: Any = dataclasses.field(default=None, compare=False)
+    nesting: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    @property
+    def time(self) -> Any:
+        """`logical`, if it is a time."""
+        return self.logical if self.dtype == "int64" else None
+
+    @property
+    def described(self) -> str:
+        return str(self) if self.logical is None else f"{self} ({self.logical})"
+
+    def reshaped(self, shape: Iterable[int | None]) -> "Field":
+        """The field of the same numbers in dense rows of another shape."""
+        return Field(self.dtype, tuple(shape), logical=self.time)
 
     @property
     def is_text(self) -> bool:
@@ -32,6 +55,13 @@ class Field:
     @property
     def is_ragged(self) -> bool:
         return None in self.shape
+
+    def __repr__(self) -> str:
+        logical = "" if self.logical is None else f", logical={self.logical}"
+        return (
+            f"Field(dtype={self.dtype!r}, shape={self.shape!r}, sparse={self.sparse!r}, "
+            f"problem={self.problem!r}{logical})"
+        )
 
     def __str__(self) -> str:
         if self.problem:
@@ -48,6 +78,36 @@ def fixed_bytes(field: Field) -> int:
     if field.is_text or field.is_ragged or field.problem:
         return 0
     return np.dtype(field.dtype).itemsize * math.prod(size or 0 for size in field.shape)
+
+
+def nested_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
+    """Ragged rows are nested lists, so an axis that varies makes those before it lists too."""
+    depth = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
+    return (*[None] * depth, *shape[depth:])
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype.type is BFLOAT16.type
+
+
+def common_dtype(dtypes: Collection[np.dtype] | Collection[str]) -> np.dtype:
+    """numpy's common type. With others, bfloat16 counts as float32."""
+    kinds = set(map(np.dtype, dtypes))
+    if len(kinds) > 1 and BFLOAT16 in kinds:
+        kinds = kinds - {BFLOAT16} | {np.dtype(np.float32)}
+    return np.result_type(*kinds)
+
+
+def members(schema: Collection[str], name: str) -> list[str]:
+    """The columns that a name stands for: its own, or else the fields of that struct."""
+    if name in schema:
+        return [name]
+    return [other for other in schema if other.startswith(f"{name}.")] or [name]
+
+
+def with_members(schema: Collection[str], names: Iterable[str]) -> tuple[str, ...]:
+    """`names`, with each struct's fields in its place."""
+    return tuple(dict.fromkeys(member for name in names for member in members(schema, name)))
 
 
 def column_names(columns: str | Iterable[str], call: str) -> tuple[str, ...]:
@@ -73,6 +133,8 @@ def field_named(schema: Schema, name: str, call: str) -> Field:
 def require_columns(schema: Schema, names: Iterable[str], call: str) -> None:
     for name in names:
         if name not in schema:
+            if (fields := members(schema, name)) != [name]:
+                raise RecipeError(f"{call} takes one field of the struct {name!r}: {fields}.")
             raise RecipeError(f"{call}: there is no column {name!r}. {nearest_names(name, schema)}")
 
 
@@ -95,9 +157,9 @@ def number_dtype(dtype: object, call: str) -> str:
         found = np.dtype(given) if given is not None else None
     except TypeError:
         found = None
-    if found is None or found.kind not in "biuf" or found.itemsize > 8:
+    if found is None or not (found.kind in "biu" or is_float(found)) or found.itemsize > 8:
         raise RecipeError(
-            f"{call}: {dtype!r} is not a number type. Use bool, int8 to int64, uint8 to uint64, or "
-            "float16 to float64."
+            f"{call}: {dtype!r} is not a number type. Use bool, int8 to int64, uint8 to uint64, "
+            "float16 to float64, or bfloat16."
         )
     return str(found.name)

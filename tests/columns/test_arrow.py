@@ -96,11 +96,11 @@ def test_numbers_are_not_copied_and_cannot_be_written_to():
     assert not found.flags.writeable
 
 
-def test_a_map_and_a_repeated_name_are_problems_that_name_the_column():
-    maps = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
-    table = pa.table([maps, [1], [{"b": 2}], [3]], ["m", "a.b", "a", "fine"])
+def test_an_interval_and_a_repeated_name_are_problems_that_name_the_column():
+    spans = pa.array([(1, 2, 3)], pa.month_day_nano_interval())
+    table = pa.table([spans, [1], [{"b": 2}], [3]], ["m", "a.b", "a", "fine"])
     schema = schema_from_arrow(table.schema, "f.parquet")
-    assert "column 'm' in f.parquet has type map" in schema["m"].problem
+    assert "column 'm' in f.parquet has type month_day" in schema["m"].problem
     assert "two columns 'a.b'" in schema["a.b"].problem
     assert "m" not in rows_from_arrow(table).columns
 
