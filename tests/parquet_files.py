@@ -44,3 +44,7 @@ def epoch(feed, column="id"):
     with feed.batch(4096).loader(local=True) as loader:
         values = [value for batch in loader for value in batch[column].tolist()]
         return values, loader.stats()
+
+
+def ids(feed):
+    return stored(feed, ["id"]).get("id", [])

@@ -6,14 +6,16 @@ from os import PathLike
 from typing import Any, Literal
 
 from feeds.api.feed import Feed
-from feeds.core.errors import FeedWarning, RecipeError, one_of, whole_number
+from feeds.core.errors import FeedWarning, RecipeError, flag, one_of, whole_number
 from feeds.core.schema import column_names
 from feeds.formats.parquet.catalog import ParquetOptions
 from feeds.formats.parquet.filters import as_expression
+from feeds.formats.parquet.partitions import declared_types
+from feeds.formats.parquet.patterns import natural_order
 from feeds.formats.parquet.source import ParquetSource
 from feeds.recipe.recipe import Recipe
 from feeds.storage.cache import DEFAULT_BYTES, DiskCache
-from feeds.storage.places import GS, Stores, full_path
+from feeds.storage.places import Stores, full_path, is_url
 
 Path = str | PathLike[str]
 
@@ -27,7 +29,9 @@ def read_parquet(
     on_bad_file: Literal["raise", "skip"] = "raise",
     snapshot: Path | None = None,
     cache: Path | None = None,
-    cache_bytes: int = DEFAULT_BYTES,
+    cache_bytes: float = DEFAULT_BYTES,
+    sort_paths: bool = True,
+    partition_types: Mapping[str, Any] | None = None,
 ) -> Feed:
     """A feed of files, folders or globs, local or gs://, in path order with numbers as numbers.
 
@@ -35,23 +39,29 @@ def read_parquet(
     that it rules out are never read. `storage_options` go to gcsfs. `on_bad_file="skip"` leaves out
     files whose footer is unreadable. `snapshot` is a file that keeps the list of files, so that a
     restarted job resumes although the folder has grown. `cache` is a folder on each node for up to
-    `cache_bytes` of what comes from GCS.
+    `cache_bytes` of what comes from GCS. `sort_paths=False` keeps a list's order and its repeats.
+    `partition_types` gives key=value folders their types, as in `{"month": "int32"}`.
     """
     one_of("on_bad_file", on_bad_file, ("raise", "skip"))
     is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
     given: list[Any] = list(paths) if is_many else [paths]  # type: ignore[arg-type]
     if not given:
         raise RecipeError("read_parquet needs a path, and was given an empty list.")
+    places = [full_path(path, "read_parquet") for path in given]
+    if isinstance(paths, set | frozenset):  # its order differs from process to process
+        places.sort(key=natural_order)
     options = ParquetOptions(
         columns=None if columns is None else column_names(columns, "read_parquet"),
-        filter=None if filter is None else as_expression(filter),
+        filter=as_expression(filter),
         skips_bad_files=on_bad_file == "skip",
+        sort_paths=flag("sort_paths", sort_paths),
+        partition_types={} if partition_types is None else declared_types(partition_types),
+        snapshot=None if snapshot is None else full_path(snapshot, "snapshot"),
     )
     source = ParquetSource(
-        [full_path(path, "read_parquet") for path in given],
+        places,
         Stores(storage_options, _cache(cache, whole_number("cache_bytes", cache_bytes))),
         options,
-        None if snapshot is None else full_path(snapshot, "snapshot"),
     )
     for text in source.warnings():
         warnings.warn(text, FeedWarning, stacklevel=2)
@@ -61,6 +71,6 @@ def read_parquet(
 def _cache(folder: Path | None, most: int) -> DiskCache | None:
     if folder is None:
         return None
-    if (path := full_path(folder, "cache")).startswith(GS):
+    if is_url(path := full_path(folder, "cache")):
         raise RecipeError(f"cache must be a folder on each node's disk, not {path}.")
     return DiskCache(path, most)

@@ -10,15 +10,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feeds.core.errors import DataError, FeedError
+from feeds.core.errors import DataError, FeedError, RecipeError
 from feeds.formats.parquet import pruning
 from feeds.formats.parquet.chunk_records import check_records
-from feeds.formats.parquet.columns import UnitedColumn, is_chosen, unite
+from feeds.formats.parquet.clustering import RangeSample
+from feeds.formats.parquet.columns import FileExample, UnitedColumn, is_chosen, unite
+from feeds.formats.parquet.families import FileFamily
 from feeds.formats.parquet.file_schema import FileSchema
-from feeds.formats.parquet.filters import RowFilter, bind, mentioned
+from feeds.formats.parquet.filters import RowFilter, bind
 from feeds.formats.parquet.footer import FORMAT_ERRORS, BadFile, Footer, one_line, read_footers
 from feeds.formats.parquet.listing import Listing
-from feeds.formats.parquet.partitions import Partitions, Values, find_partitions
+from feeds.formats.parquet.partitions import Partitions, Values, find_partitions, typed
 from feeds.order.arrays import Array
 from feeds.storage.base import File, Range
 from feeds.storage.places import Stores
@@ -36,6 +38,7 @@ class CatalogFile(NamedTuple):
     footer_length: int
     digest: str
     partition: Values
+    tail_checksum: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,9 @@ class ParquetOptions:
     columns: tuple[str, ...] | None
     filter: pc.Expression | None
     skips_bad_files: bool
+    sort_paths: bool
+    partition_types: Mapping[str, pa.DataType]
+    snapshot: str | None
 
 
 @dataclass
@@ -55,13 +61,18 @@ class Catalog:
     bad: list[BadFile] = field(default_factory=list)
     foreign: list[str] = field(default_factory=list)  # the paths of files that are not Parquet
     metadata: dict[str, str] = field(default_factory=dict)
+    sorted_columns: list[str] = field(default_factory=list)
+    lost_indexes: dict[str, str] = field(default_factory=dict)  # a file for each, by name
+    warnings: list[str] = field(default_factory=list)  # about the paths and folders
+    order_warning: str | None = None
 
 
 def build_catalog(
     listing: Listing, stores: Stores, options: ParquetOptions, skipped: set[str]
 ) -> Catalog:
     """`skipped` are the paths that an earlier opening found bad; they may be whole by now."""
-    partitions = find_partitions(listing, [file.path for file in listing.files])
+    is_pinned = options.snapshot is not None
+    partitions = find_partitions(listing, stores, options.partition_types, is_pinned=is_pinned)
     files = [file for file in listing.files if file.path not in skipped]
     keys = list(partitions.types)
     while True:
@@ -70,7 +81,7 @@ def build_catalog(
             kept = _in_matching_folders(files, stores, options.filter, partitions, keys)
         # With no folder left, a file still has to tell the columns.
         sample = [] if kept else [footer.file for footer in _first_footer(files, stores)]
-        builder = _CatalogBuilder(listing, options, partitions)
+        builder = _CatalogBuilder(listing, options, partitions, len(kept or sample))
         builder.read(kept or sample, stores)
         # A file's own column wins over its folder's, so those keys can rule nothing out.
         stored = [key for key in keys if key in builder.stored_names()]
@@ -91,11 +102,14 @@ def build_catalog(
 class _CatalogBuilder:
     """Keeps a few numbers of each footer, and not the footer."""
 
-    def __init__(self, listing: Listing, options: ParquetOptions, partitions: Partitions) -> None:
+    def __init__(
+        self, listing: Listing, options: ParquetOptions, partitions: Partitions, files: int
+    ) -> None:
         self._listing, self._options, self._partitions = listing, options, partitions
-        self._catalog = Catalog()
+        self._catalog = Catalog(warnings=[*listing.warnings], order_warning=listing.order_warning)
+        self._ranges = RangeSample(files)
         self._chunks: list[Array] = []
-        self._families: dict[tuple[FileSchema, tuple[str, ...]], _FileFamily] = {}
+        self._families: dict[tuple[FileSchema, tuple[str, ...]], FileFamily] = {}
 
     def read(self, files: Sequence[File], stores: Stores) -> None:
         catalog = self._catalog
@@ -110,7 +124,7 @@ class _CatalogBuilder:
                     raise DataError(f'{bad} Replace it, or leave it out with on_bad_file="skip".')
 
     def stored_names(self) -> set[str]:
-        return {name for stored, _ in self._families for name in stored.leaves}
+        return {name for schema, _ in self._families for name in schema.leaves}
 
     def finish(self) -> Catalog:
         catalog = self._catalog
@@ -118,10 +132,25 @@ class _CatalogBuilder:
             others = [*map(str, catalog.bad), *(f"{path} is not one." for path in catalog.foreign)]
             where = self._listing.root or "the paths given"
             raise DataError(f"There is no readable Parquet file in {where}. {' '.join(others[:3])}")
-        catalog.columns = unite(family.example for family in self._families.values())
+        catalog.columns = unite([family.example for family in self._families.values()])
         catalog.chunks = np.concatenate(self._chunks)
+        keys = {name for name, column in catalog.columns.items() if column.is_folder_key}
+        used = (catalog.files[number].partition for number in np.unique(catalog.chunks[:, 0]))
+        catalog.sorted_columns = self._ranges.sorted_columns(used, keys)
+        catalog.warnings += [
+            text
+            for key, text in self._partitions.warnings.items()
+            if key in keys and is_chosen(key, [key], self._options.columns)
+        ]
+        if stored := self._options.partition_types.keys() & self.stored_names():
+            raise RecipeError(
+                f"partition_types names {min(stored)!r}, but the files store that column, and "
+                "their type wins. Leave it out of partition_types, and use cast."
+            )
         if self._options.filter is not None:
-            catalog.row_filter = bind(self._options.filter, catalog.columns)
+            catalog.row_filter = bind(
+                self._options.filter, catalog.columns, self._partitions.other_type
+            )
             # Folders alone decide a filter that reads no stored column.
             paths = catalog.row_filter.paths.keys()
             if paths and not paths & self.stored_names() and self._folders_decide(catalog):
@@ -132,10 +161,8 @@ class _CatalogBuilder:
         assert catalog.row_filter
         try:
             arrays = {
-                key: pa.array(
-                    [f.partition.get(key) for f in catalog.files], catalog.columns[key].kind
-                )
-                for key in catalog.row_filter.paths
+                key: typed((entry.partition.get(key) for entry in catalog.files), kind)
+                for key, kind in catalog.row_filter.kinds.items()
             }
             return len(catalog.row_filter.kept(arrays, len(catalog.files))) == len(catalog.files)
         except pa.ArrowException:
@@ -144,58 +171,32 @@ class _CatalogBuilder:
     def _add(self, footer: Footer) -> BadFile | None:
         catalog, partition = self._catalog, self._partitions.values[footer.file.path]
         key = (footer.schema, tuple(partition))
-        family = self._families.get(key) or _FileFamily(
-            footer, partition, self._partitions, self._options
+        family = self._families.get(key) or FileFamily(
+            footer, self._partitions, self._options.columns, self._options.filter
         )
         try:
-            check_records(footer.metadata, footer.file.size, family.read_columns)
+            check_records(footer.metadata, footer.file.size, family.fetched_columns)
             chunks = _chunks_of(footer, len(catalog.files), family.read_columns)
+            family.add(footer)
         except BadFile as bad:
             return bad
         except FORMAT_ERRORS as error:
             return BadFile(footer.file.path, f"its footer is unreadable ({one_line(error)})")
+        if len(family.fetched_columns) > len(family.read_columns):
+            chunks[:, 4:] = 0
         possible = family.may_match(footer, partition, chunks[:, 1].tolist())
+        self._ranges.add(footer, chunks[possible, 1].tolist(), family.scalars)
+        if footer.index and footer.index.name not in footer.schema.leaves and len(chunks):
+            catalog.lost_indexes.setdefault(footer.index.name, footer.file.path)
         catalog.dropped[FILTERED_ROWS] += int(chunks[~possible, 2].sum())
         if not catalog.files:
             catalog.metadata = _metadata(footer)
         self._families[key] = family
         self._chunks.append(chunks[possible])
-        catalog.files.append(CatalogFile(footer.file, footer.length, footer.digest, partition))
+        catalog.files.append(
+            CatalogFile(footer.file, footer.length, footer.digest, partition, footer.tail_checksum)
+        )
         return None
-
-
-class _FileFamily:
-    """What files with one schema and the same folder keys have in common."""
-
-    def __init__(
-        self, footer: Footer, partition: Values, partitions: Partitions, options: ParquetOptions
-    ) -> None:
-        leaves = footer.schema.leaves
-        self._keys = [key for key in partitions.types if key not in leaves]
-        keys = {key: partitions.types[key] for key in partition}
-        self.example = (footer.schema, keys, footer.file.path)
-        self._columns = unite([(footer.schema, partitions.types, "")])
-        self._filter = None
-        if options.filter is not None:
-            with suppress(FeedError):  # it may name a column that only other files have
-                self._filter = bind(options.filter, self._columns)
-        filtered = self._filter.paths if self._filter else mentioned(options.filter, self._columns)
-        self.read_columns = [
-            index
-            for name, leaf in leaves.items()
-            if leaf.plain is not None
-            and (is_chosen(name, leaf.path, options.columns) or name in filtered)
-            for index in leaf.columns
-        ]
-
-    def may_match(self, footer: Footer, partition: Values, groups: list[int]) -> Array:
-        if self._filter is None:
-            return np.ones(len(groups), bool)
-        known = pruning.folder_cases(self._filter, self._columns, partition, self._keys)
-        places = [
-            known + pruning.group_cases(self._filter, self._columns, footer, n) for n in groups
-        ]
-        return np.array(pruning.may_match(self._filter, self._columns, places), bool)
 
 
 def _chunks_of(footer: Footer, file: int, columns: list[int]) -> Array:
@@ -227,12 +228,10 @@ def _in_matching_folders(
 ) -> list[File]:
     for columns in _guessed_columns(files, stores, {key: partitions.types[key] for key in keys}):
         with suppress(FeedError):
-            row_filter = bind(expression, columns)
+            row_filter = bind(expression, columns, partitions.other_type)
             folders = {id(values): values for values in partitions.values.values()}
-            known = [pruning.folder_cases(row_filter, columns, v, keys) for v in folders.values()]
-            possible = dict(
-                zip(folders, pruning.may_match(row_filter, columns, known), strict=True)
-            )
+            known = [pruning.folder_cases(row_filter, v, keys) for v in folders.values()]
+            possible = dict(zip(folders, pruning.may_match(row_filter, known), strict=True))
             return [file for file in files if possible[id(partitions.values[file.path])]]
     return files
 
@@ -241,11 +240,11 @@ def _guessed_columns(
     files: list[File], stores: Stores, keys: Mapping[str, pa.DataType]
 ) -> Iterator[dict[str, UnitedColumn]]:
     """The folders' columns; for a filter that needs more, with those of the last or first file."""
-    own = {key: UnitedColumn((key,), kind) for key, kind in keys.items()}
+    own = {key: UnitedColumn((key,), kind, is_folder_key=True) for key, kind in keys.items()}
     yield own
     for order in (files[::-1], files):
         for footer in _first_footer(order, stores):
-            yield unite([(footer.schema, {}, "")]) | own
+            yield unite([FileExample(footer.schema, {}, "")]) | own
 
 
 def _first_footer(files: Sequence[File], stores: Stores) -> list[Footer]:

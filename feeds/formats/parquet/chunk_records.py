@@ -32,3 +32,17 @@ def statistics_of(metadata: pq.FileMetaData, index: int, record: pq.ColumnChunkM
     """The statistics in a checked record of column `index`, or None."""
     is_sound = record.physical_type == metadata.schema.column(index).physical_type
     return record.statistics if is_sound else None
+
+
+def null_count(metadata: pq.FileMetaData, index: int, *, all_or_none: bool = False) -> int | None:
+    """The nulls in a checked column, if its statistics tell. `all_or_none` stops at a value."""
+    total = 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if group.num_rows:
+            statistics = statistics_of(metadata, index, group.column(index))
+            if statistics is None or not statistics.has_null_count:
+                return None
+            if all_or_none and statistics.null_count < group.num_rows:
+                return None
+            total += statistics.null_count
+    return total

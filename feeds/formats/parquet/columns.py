@@ -1,18 +1,19 @@
 """One set of columns for files that differ."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from feeds.columns.arrow import field_of, twice_problem, type_problem
 from feeds.core.errors import DataError
 from feeds.core.schema import Field, Schema, require_columns
-from feeds.formats.parquet.file_schema import FileSchema
+from feeds.formats.parquet.file_schema import FileSchema, StoredLeaf
 from feeds.formats.parquet.widening import wider
 
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
 @dataclass
@@ -24,12 +25,15 @@ class UnitedColumn:
     problem: str | None = None
     stored_as: dict[pa.DataType, str] = field(default_factory=dict)  # with a file for each type
     absent_from: str | None = None
+    is_folder_key: bool = False  # and stored in no file
 
-    def add(self, kind: pa.DataType, file: str) -> None:
+    def add(self, kind: pa.DataType, file: str, *, all_null: bool = False) -> None:
         if kind in self.stored_as:
             return
         if (widest := wider(self.kind, kind)) is not None:
             self.kind = widest
+        elif all_null:  # writers guess the type of a column that has no values
+            return
         elif not self.problem:
             others = self.stored_as
             other = next((k for k in others if wider(k, kind) is None), next(iter(others)))
@@ -41,27 +45,30 @@ class UnitedColumn:
         self.stored_as[kind] = file
 
 
-def unite(
-    kinds: Iterable[tuple[FileSchema, Mapping[str, pa.DataType], str]],
-) -> dict[str, UnitedColumn]:
-    """The columns of some kinds of file: each a schema, its folders' keys, and an example."""
-    examples = list(kinds)
-    columns: dict[str, UnitedColumn] = {}
-    for stored, _, file in examples:
-        for name, leaf in stored.leaves.items():
-            column = columns.setdefault(name, UnitedColumn(leaf.path))
-            if name in stored.repeated_names:
-                column.problem = column.problem or twice_problem(name, file)
-            elif leaf.plain is None:
-                column.problem = column.problem or type_problem(name, leaf.kind, file)
-            else:
-                column.add(leaf.plain, file)
-    for stored, keys, file in examples:
-        for name in (name for name in keys if name not in stored.leaves):
-            columns.setdefault(name, UnitedColumn((name,))).add(keys[name], file)
-    for stored, keys, file in examples:
-        for name in columns.keys() - stored.leaves.keys() - keys.keys():
-            columns[name].absent_from = columns[name].absent_from or file
+class FileExample(NamedTuple):
+    """Stands for all files with this schema and these folder keys."""
+
+    schema: FileSchema
+    keys: Mapping[str, pa.DataType]
+    path: str
+    has_rows: bool = True
+    all_null: frozenset[str] = frozenset()
+
+
+def unite(examples: Sequence[FileExample]) -> dict[str, UnitedColumn]:
+    """The columns of all the files. Those with no rows decide only what no other file does."""
+    stored: dict[str, list[tuple[FileExample, StoredLeaf]]] = {}
+    for example in examples:
+        for name, leaf in example.schema.leaves.items():
+            stored.setdefault(name, []).append((example, leaf))
+    columns = {name: _united(name, places) for name, places in stored.items()}
+    for example in examples:
+        for name in (name for name in example.keys if name not in example.schema.leaves):
+            column = columns.setdefault(name, UnitedColumn((name,), is_folder_key=True))
+            column.add(example.keys[name], example.path)
+    for example in (example for example in examples if example.has_rows):
+        for name in columns.keys() - example.schema.leaves.keys() - example.keys.keys():
+            columns[name].absent_from = columns[name].absent_from or example.path
     # A struct that is all null in one file has no fields there.
     structs = {".".join(c.path[:end]) for c in columns.values() for end in range(1, len(c.path))}
     return {n: c for n, c in columns.items() if n not in structs or not _is_null(c)}
@@ -69,7 +76,7 @@ def unite(
 
 def is_chosen(name: str, path: Sequence[str], chosen: Sequence[str] | None) -> bool:
     if chosen is None:
-        return not _PANDAS_INDEX.fullmatch(name)
+        return not PANDAS_INDEX.fullmatch(name)
     return any(".".join(path[:end]) in chosen for end in range(1, len(path) + 1))
 
 
@@ -97,6 +104,21 @@ def chosen_schema(columns: dict[str, UnitedColumn], chosen: Sequence[str] | None
 
 def type_name(plain: pa.DataType) -> str:
     return str(plain).replace("large_", "").replace("item: ", "")
+
+
+def _united(name: str, places: list[tuple[FileExample, StoredLeaf]]) -> UnitedColumn:
+    column = UnitedColumn(places[0][1].path)
+    places.sort(key=lambda place: (not place[0].has_rows, name in place[0].all_null))
+    for example, leaf in places:
+        if not example.has_rows and not _is_null(column):
+            break
+        if name in example.schema.repeated_names:
+            column.problem = column.problem or twice_problem(name, example.path)
+        elif leaf.plain is None:
+            column.problem = column.problem or type_problem(name, leaf.kind, example.path)
+        else:
+            column.add(leaf.plain, example.path, all_null=name in example.all_null)
+    return column
 
 
 def _is_null(column: UnitedColumn) -> bool:

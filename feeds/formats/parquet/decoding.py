@@ -12,8 +12,10 @@ from feeds.core.errors import DataError
 from feeds.formats.parquet.catalog import CatalogFile
 from feeds.formats.parquet.columns import type_name
 from feeds.formats.parquet.file_schema import FileSchema, cell_type
-from feeds.formats.parquet.filters import RowFilter, describe
+from feeds.formats.parquet.filters import RowFilter
 from feeds.formats.parquet.footer import one_line
+from feeds.formats.parquet.partitions import typed
+from feeds.formats.parquet.spelling import spelled
 from feeds.formats.parquet.widening import widened
 from feeds.order.arrays import Array
 
@@ -31,9 +33,10 @@ class Decoder:
     def __init__(self, schema: FileSchema, wanted: WantedColumns) -> None:
         self._wanted = wanted
         leaves = {name: leaf for name, leaf in schema.leaves.items() if name in wanted.kinds}
-        filtered = wanted.row_filter.paths if wanted.row_filter else {}
+        filtered = wanted.row_filter.kinds if wanted.row_filter else {}
         self.filters = wanted.row_filter is not None
-        self.columns = [index for leaf in leaves.values() for index in leaf.columns]
+        self.columns = schema.columns_for(leaves)
+        self.index = next((name for name, leaf in leaves.items() if not leaf.columns), None)
         self._is_flat = not any(
             pa.types.is_nested(leaf.kind) or leaf.path[1:] for leaf in leaves.values()
         )
@@ -42,6 +45,7 @@ class Decoder:
         self._widened = [
             n for n, f in leaves.items() if f.plain != wanted.kinds[n] or n in filtered
         ]
+        self._filtered_keys = {n: k for n, k in filtered.items() if k != wanted.kinds[n]}
         cells = {name: cell_type(leaf.plain) for name, leaf in leaves.items()}
         self._strings = [name for name, cell in cells.items() if cell == pa.large_string()]
         # Arrow cannot put the dictionaries of several row groups inside one list or struct.
@@ -52,17 +56,18 @@ class Decoder:
         )
 
     def rows(
-        self, table: pa.Table | None, count: int, entry: CatalogFile
+        self, table: pa.Table | None, count: int, entry: CatalogFile, index: Array | None
     ) -> tuple[Rows, Array | None]:
         """The rows that the filter keeps, and their numbers if there is a filter."""
         wanted, path = self._wanted, entry.file.path
         arrays = {} if table is None else dict(self._leaves(table))
+        if self.index is not None:
+            arrays[self.index] = pa.array(index)
         try:
             for name in self._strings:
                 arrays[name].validate(full=True)
             for name in self._absent:
-                value = entry.partition.get(name)
-                arrays[name] = widened(pa.repeat(pa.scalar(value), count), wanted.kinds[name])
+                arrays[name] = _repeated(entry.partition.get(name), wanted.kinds[name], count)
             for name in self._widened:
                 arrays[name] = widened(arrays[name], wanted.kinds[name])
         except pa.ArrowException as error:
@@ -71,7 +76,9 @@ class Decoder:
                 f"{type_name(wanted.kinds[name])}, its type over all files ({one_line(error)}). "
                 "Rewrite the file, or leave the column out with select."
             ) from None
-        kept = self._kept(arrays, count, path)
+        keys = self._filtered_keys.items()
+        as_filtered = {n: _repeated(entry.partition.get(n), kind, count) for n, kind in keys}
+        kept = self._kept(arrays | as_filtered, count, path)
         if kept is not None and len(kept) < count:
             count = len(kept)
             arrays = {name: arrays[name].take(kept) for name in wanted.names}
@@ -94,6 +101,11 @@ class Decoder:
             return row_filter.kept(arrays, count)
         except pa.ArrowException as error:
             raise DataError(
-                f"filter={describe(row_filter.expression)} fails on the rows of {path}: "
+                f"filter={spelled(row_filter.expression)} fails on the rows of {path}: "
                 f"{one_line(error)}."
             ) from None
+
+
+def _repeated(value: str | int | None, kind: pa.DataType, count: int) -> pa.Array:
+    """A folder's value for each row."""
+    return pa.nulls(count, kind) if value is None else pa.repeat(typed([value], kind)[0], count)

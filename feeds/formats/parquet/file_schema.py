@@ -1,6 +1,8 @@
 """Where one file keeps each column, and as what."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -15,7 +17,12 @@ class StoredLeaf(NamedTuple):
     path: tuple[str, ...]
     kind: pa.DataType
     plain: pa.DataType | None  # None if a batch cannot hold it
-    columns: range  # Parquet's numbers for it
+    columns: range  # Parquet's numbers for it; none for an index that pandas left in the metadata
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether its statistics describe one value a row."""
+        return len(self.columns) == 1 and self.plain is not None and not self.plain.num_fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,19 +30,31 @@ class FileSchema:
     leaves: dict[str, StoredLeaf]
     repeated_names: frozenset[str]
     cell_bytes: list[int]  # of a decoded value of each Parquet column; 0 for text
+    wholes: list[range]  # Parquet columns that Arrow can only read together
+
+    @cached_property
+    def times(self) -> dict[int, str]:
+        """The names of the leaves that hold timestamps, by Parquet column."""
+        cells = {n: cell_type(f.plain) for n, f in self.leaves.items() if f.plain is not None}
+        return {self.leaves[n].columns[0]: n for n, c in cells.items() if pa.types.is_timestamp(c)}
+
+    def columns_for(self, names: Iterable[str]) -> list[int]:
+        """The Parquet columns to read for these leaves."""
+        columns = {index for name in names for index in self.leaves[name].columns}
+        return sorted(columns.union(*(w for w in self.wholes if not columns.isdisjoint(w))))
 
 
-_known: dict[bytes, FileSchema] = {}
+_known: dict[tuple[bytes, str | None], FileSchema] = {}
 
 
-def file_schema_of(schema: pa.Schema) -> FileSchema:
-    """Files with one schema share one, so work per column is not repeated per file."""
-    key = schema.remove_metadata().serialize().to_pybytes()
-    if (stored := _known.get(key)) is None:
+def file_schema_of(schema: pa.Schema, index: str | None) -> FileSchema:
+    """Files with one schema share the result, so work per column is not repeated per file."""
+    key = (schema.remove_metadata().serialize().to_pybytes(), index)
+    if (found := _known.get(key)) is None:
         if len(_known) >= MAX_SCHEMAS:
             _known.clear()
-        stored = _known[key] = _file_schema(schema)
-    return stored
+        found = _known[key] = _file_schema(schema, index)
+    return found
 
 
 def cell_type(kind: pa.DataType) -> pa.DataType:
@@ -45,7 +64,7 @@ def cell_type(kind: pa.DataType) -> pa.DataType:
     return cell_type(kind.value_type) if isinstance(kind, LISTS) else kind
 
 
-def _file_schema(schema: pa.Schema) -> FileSchema:
+def _file_schema(schema: pa.Schema, index: str | None) -> FileSchema:
     leaves: dict[str, StoredLeaf] = {}
     repeated: set[str] = set()
     cell_bytes: list[int] = []
@@ -57,7 +76,21 @@ def _file_schema(schema: pa.Schema) -> FileSchema:
             leaf.path, leaf.kind, plain, range(first, first + leaf.width)
         )
         cell_bytes += [8 if plain is None else _cell_bytes(cell_type(plain))] * leaf.width
-    return FileSchema(leaves, frozenset(repeated), cell_bytes)
+    if index is not None:
+        leaves.setdefault(index, StoredLeaf((index,), pa.int64(), pa.int64(), range(0)))
+    return FileSchema(leaves, frozenset(repeated), cell_bytes, list(_wholes(schema, 0)))
+
+
+def _wholes(fields: Iterable[pa.Field], first: int) -> Iterator[range]:
+    """Maps, and types such as pandas' Interval, which a library may or may not have registered."""
+    for field in fields:
+        kind, width = field.type, sum(leaf.width for leaf in leaf_types(field))
+        is_named = b"ARROW:extension:name" in (field.metadata or ())
+        if width > 1 and (is_named or isinstance(kind, pa.MapType | pa.BaseExtensionType)):
+            yield range(first, first + width)
+        elif width > 1:
+            yield from _wholes(map(kind.field, range(kind.num_fields)), first)
+        first += width
 
 
 def _cell_bytes(cell: pa.DataType) -> int:

@@ -1,10 +1,8 @@
 """`filter=`: the columns that it reads, and the rows that it keeps."""
 
-import hashlib
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,16 +11,18 @@ from pyarrow import acero
 
 from feeds.core.errors import DataError, RecipeError, nearest_names
 from feeds.formats.parquet.columns import UnitedColumn
+from feeds.formats.parquet.expressions import Call, FieldPath, Node, is_field, nodes_of, tree_of
 from feeds.formats.parquet.footer import one_line
+from feeds.formats.parquet.partitions import TEXT
+from feeds.formats.parquet.spelling import spelled
 from feeds.order.arrays import Array
-
-Path = tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class RowFilter:
     expression: pc.Expression
-    paths: dict[str, Path]  # the columns that it reads, each as the expression spells it
+    paths: dict[str, list[FieldPath]]  # the columns that it reads, as the expression spells them
+    kinds: dict[str, pa.DataType]  # the type in which it sees each
 
     def kept(self, arrays: Mapping[str, pa.Array], rows: int) -> Array:
         """The numbers of the rows for which it is true."""
@@ -39,94 +39,106 @@ class RowFilter:
         return kept
 
     def table(self, arrays: Mapping[str, pa.Array], rows: int) -> pa.Table:
-        columns = _nested({path: arrays[name] for name, path in self.paths.items()})
-        return pa.table(columns or {"": pa.nulls(rows)})
+        spread = {path: arrays[name] for name, paths in self.paths.items() for path in paths}
+        return pa.table(_nested(spread) or {"": pa.nulls(rows)})
+
+    def no_rows(self) -> dict[str, pa.Array]:
+        return {name: pa.nulls(0, kind) for name, kind in self.kinds.items()}
 
 
-def as_expression(given: object) -> pc.Expression:
-    if isinstance(given, pc.Expression):
-        return given
-    try:
-        if isinstance(given, list):
-            return pq.filters_to_expression(given)
-    except (ValueError, TypeError, IndexError, pa.ArrowException):
-        pass
+def as_expression(given: object) -> pc.Expression | None:
+    """`filter=`, checked. A list of no conditions keeps every row."""
+    if given is None or (isinstance(given, list | tuple) and given in ([], (), [[]])):
+        return None
+    with suppress(ValueError, TypeError, IndexError, pa.ArrowException):
+        if isinstance(given, list | tuple | pc.Expression):
+            expression = pq.filters_to_expression(given)
+            tree_of(expression)
+            return expression
     raise RecipeError(
         f"read_parquet: filter must be a pyarrow expression such as pc.field('year') >= 2020, or a "
         f"list such as [('year', '>=', 2020)], not {given!r}."
     )
 
 
-def mentioned(
-    expression: pc.Expression | None, columns: Mapping[str, UnitedColumn]
-) -> dict[str, UnitedColumn]:
-    """The columns that the expression reads, and maybe a few more."""
-    if expression is None:
-        return {}
-    text = str(expression)
-    return {n: c for n, c in columns.items() if n in text or f"Name({c.path[-1]})" in text}
+def filtered_columns(expression: pc.Expression) -> dict[str, list[FieldPath]]:
+    """A struct's field is field("a", "b") to pyarrow, and "a.b" everywhere else in a feed."""
+    found: dict[str, list[FieldPath]] = {}
+    for path in dict.fromkeys(filter(is_field, nodes_of(tree_of(expression)))):
+        found.setdefault(".".join(path), []).append(path)
+    return found
 
 
-def bind(expression: pc.Expression, columns: Mapping[str, UnitedColumn]) -> RowFilter:
-    """Finds the columns that the expression reads, as those that it fails without."""
-    text = str(expression)
-    for name in re.findall(r"is_(?:null|valid)\(([^,()]+)[,)]", text):
-        if name not in columns and any(column.path[0] == name for column in columns.values()):
-            raise RecipeError(
-                f"read_parquet: filter tests the struct {name!r}. Test a field of it."
-            )
-    likely = mentioned(expression, columns)
-    empty = {name: pa.nulls(0, column.kind) for name, column in likely.items()}
-    # A struct's field is field("a", "b") to pyarrow, and "a.b" everywhere else in a feed.
-    paths = {
-        name: (name,) if name in text else column.path
-        for name, column in likely.items()
-        if not column.problem
-    }
-    if failure := _failure(RowFilter(expression, paths), empty):
-        missing = re.match(
-            r"No match for FieldRef\.(?:Name|Nested)\((.*?)\) in ", failure, re.DOTALL
-        )
-        if not missing:
-            raise RecipeError(
-                f"read_parquet: cannot apply filter={describe(expression)}: {failure}."
-            )
-        name = ".".join(re.findall(r"FieldRef\.Name\((.*?)\)", missing[1])) or missing[1]
-        if name in columns and (problem := columns[name].problem):
-            raise DataError(problem)
+def bind(
+    expression: pc.Expression,
+    columns: Mapping[str, UnitedColumn],
+    other_type: Callable[[str], pa.DataType | None],
+) -> RowFilter:
+    """The filter over these columns. It may see a folder's key in `other_type(key)`."""
+    nodes = nodes_of(tree_of(expression))
+    paths: dict[str, list[FieldPath]] = {}
+    for name, spellings in filtered_columns(expression).items():
+        paths |= _columns_behind(name, spellings, columns, nodes)
+    kinds = {name: columns[name].kind for name in paths}
+    others = {n: k for n in paths if columns[n].is_folder_key and (k := other_type(n)) is not None}
+    # Literals decide first: `isin` would cast its values to the key's type, and match nothing.
+    literals = {name: set(_is_text_beside(name, nodes)) for name in others}
+    asked = {n: kind for n, kind in others.items() if literals[n] == {kind == TEXT}}
+    possible = {n: kind for n, kind in others.items() if not literals[n]}
+    failures = []
+    for changes in (asked, *(asked | {n: k} for n, k in possible.items()), asked | possible, {}):
+        candidate = RowFilter(expression, paths, kinds | changes)
+        try:
+            candidate.kept(candidate.no_rows(), 0)
+            return candidate
+        except pa.ArrowException as error:
+            failures.append(one_line(error))
+    keys = "".join(
+        f" The folders' key {name!r} is text; partition_types= gives it another type."
+        for name in paths
+        if columns[name].is_folder_key and kinds[name] == TEXT
+    )
+    raise RecipeError(
+        f"read_parquet: cannot apply filter={spelled(expression)}: {failures[0]}.{keys}"
+    )
+
+
+def _columns_behind(
+    name: str, spellings: list[FieldPath], columns: Mapping[str, UnitedColumn], nodes: list[Node]
+) -> dict[str, list[FieldPath]]:
+    """The column of this name, or the fields of the struct."""
+    inner = {n: [c.path] for n, c in columns.items() if c.path[: len(spellings[0])] == spellings[0]}
+    found = {name: spellings} if name in columns else inner
+    if not found:
         raise RecipeError(
             f"read_parquet: filter names column {name!r}, which does not exist. "
             f"{nearest_names(name, columns)}"
         )
-    for name in list(paths):
-        others = {other: path for other, path in paths.items() if other != name}
-        if not _failure(RowFilter(expression, others), empty):
-            paths = others
-    return RowFilter(expression, paths)
+    if name in columns:
+        if problem := columns[name].problem:
+            raise DataError(problem)
+    elif any(call.function != "struct_field" for call in _calls_on(name, nodes)):
+        raise RecipeError(f"read_parquet: filter tests the struct {name!r}. Test a field of it.")
+    return {n: paths for n, paths in found.items() if not columns[n].problem}
 
 
-def describe(expression: pc.Expression) -> str:
-    """One line that is the same in every process, even if the values of `isin` came from a set."""
-    text = str(expression)
-    if "value_set=" not in text:
-        return text
-    stored = pa.ipc.open_file(expression.__reduce__()[1][0]).read_all()
-    options: list[Any] = [c[0].as_py() for c in stored.columns if pa.types.is_struct(c.type)]
-    sets = [sorted(set(map(str, one.get("value_set") or ()))) for one in options]
-    digest = hashlib.sha256(repr(sets).encode()).hexdigest()[:12]
-    short = re.sub(r"\{value_set=.*?null_matching_behavior=\w+\}", "...", text, flags=re.DOTALL)
-    return f"{short} with values {digest}"
+def _calls_on(name: str, nodes: list[Node]) -> Iterator[Call]:
+    for node in nodes:
+        if isinstance(node, Call) and name in map(".".join, filter(is_field, node.arguments)):
+            yield node
 
 
-def _failure(candidate: RowFilter, empty: Mapping[str, pa.Array]) -> str | None:
-    try:
-        candidate.kept(empty, 0)
-    except pa.ArrowException as error:
-        return one_line(error)
-    return None
+def _is_text_beside(name: str, nodes: list[Node]) -> Iterator[bool]:
+    """For each literal or set that meets the column in a call, whether it is text."""
+    for call in _calls_on(name, nodes):
+        kinds = [node.type for node in call.arguments if isinstance(node, pa.Scalar)]
+        kinds += [call.options["value_set"].values.type] if "value_set" in call.options else []
+        for kind in (k.value_type if pa.types.is_dictionary(k) else k for k in kinds):
+            if not pa.types.is_null(kind):
+                yield kind in (pa.string(), TEXT, pa.string_view(), pa.binary())
 
 
-def _nested(arrays: Mapping[Path, pa.Array]) -> dict[str, pa.Array]:
+def _nested(arrays: Mapping[FieldPath, pa.Array]) -> dict[str, pa.Array]:
     columns = {}
     for top in dict.fromkeys(path[0] for path in arrays):
         if (top,) in arrays:

@@ -1,9 +1,12 @@
 """A file's footer: fetching it, and what it says about columns and row groups."""
 
 import hashlib
+import zlib
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,12 +15,14 @@ import pyarrow.parquet as pq
 from feeds.core.errors import DataError
 from feeds.formats.parquet.chunk_records import statistics_of
 from feeds.formats.parquet.file_schema import FileSchema, file_schema_of
+from feeds.formats.parquet.pandas_index import RangeIndex, named_range_index
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, Range
 from feeds.storage.places import Stores
 
 MAGIC, ENCRYPTED_MAGIC = b"PAR1", b"PARE"
 TRAILER = 8  # the footer's length and the magic
+TAIL_BYTES = 4 << 10  # before the footer; they come with it, and go into the checksum
 FIRST_GUESS, LARGEST_GUESS = 8 << 10, 2 << 20
 MAX_FOOTER_BYTES = 256 << 20
 MAX_DEPTH = 64
@@ -53,6 +58,23 @@ class Footer:
     digest: str
     metadata: pq.FileMetaData
     schema: FileSchema
+    index: RangeIndex | None  # as pandas noted it, whether or not it fits the rows
+    tail_checksum: int
+
+    @cached_property
+    def first_rows(self) -> list[int]:
+        """Where each row group starts in the file."""
+        groups = map(self.metadata.row_group, range(self.metadata.num_row_groups))
+        return [0, *accumulate(group.num_rows for group in groups)]
+
+    @cached_property
+    def fine_times(self) -> list[int]:
+        """The INT96 columns that may hold nanoseconds. Spark's never do."""
+        if not self.schema.times or b"org.apache.spark.version" in (self.metadata.metadata or ()):
+            return []
+        stored = self.metadata.schema
+        alone = (n for n in self.schema.times if not any(n in w for w in self.schema.wholes))
+        return [n for n in alone if stored.column(n).physical_type == "INT96"]
 
     def group(self, number: int, columns: Iterable[int]) -> RowGroup:
         """Raises BadFile where the sizes cannot be true. `check_records` must have passed."""
@@ -87,12 +109,12 @@ class Footer:
         return BadFile(self.file.path, f"its footer is damaged: row group {number} claims {claim}")
 
 
-def open_reader(source: Any, **options: Any) -> pq.ParquetReader:
+def open_reader(source: Any, int96_unit: str = "us", **options: Any) -> pq.ParquetReader:
     reader = pq.ParquetReader()
     reader.open(
         source,
         pre_buffer=False,
-        coerce_int96_timestamp_unit="us",  # nanoseconds wrap around outside 1677 to 2262
+        coerce_int96_timestamp_unit=int96_unit,  # nanoseconds wrap around outside 1677 to 2262
         page_checksum_verification=True,
         schema_depth_limit=MAX_DEPTH,
         **options,
@@ -104,16 +126,20 @@ def digest_of(footer: Any) -> str:
     return hashlib.sha256(footer).hexdigest()[:24]
 
 
-def parse_footer(file: File, data: Any) -> Footer:
-    """`data` is the footer and the trailer."""
+def parse_footer(file: File, data: Any, tail: Any = b"") -> Footer:
+    """`data` is the footer and the trailer, and `tail` what comes before them."""
     try:
         reader = open_reader(pa.BufferReader(data))
-        stored = file_schema_of(reader.schema_arrow)
-        if len(stored.cell_bytes) != reader.metadata.num_columns:
+        metadata = reader.metadata
+        index = named_range_index((metadata.metadata or {}).get(b"pandas", b""))
+        # Arrow keeps pandas' note on a table whose rows it has cut or joined.
+        name = index.name if index and len(index.values) == metadata.num_rows else None
+        schema = file_schema_of(reader.schema_arrow, name)
+        if len(schema.cell_bytes) != metadata.num_columns:
             raise ValueError("its two schemas differ")
     except FORMAT_ERRORS as error:
         raise BadFile(file.path, f"its footer is unreadable ({one_line(error)})") from None
-    return Footer(file, len(data), digest_of(data), reader.metadata, stored)
+    return Footer(file, len(data), digest_of(data), metadata, schema, index, zlib.crc32(tail))
 
 
 def read_footers(files: Sequence[File], stores: Stores) -> Generator[Footer | BadFile, None, None]:
@@ -121,17 +147,18 @@ def read_footers(files: Sequence[File], stores: Stores) -> Generator[Footer | Ba
     guess = FIRST_GUESS
 
     def tail(file: File) -> Future[Any]:
-        return stores[file.path].fetch(file, max(file.size - guess, 0), file.size)
+        return stores[file.path].fetch(file, max(file.size - guess - TAIL_BYTES, 0), file.size)
 
     for some in (files[:1], files[1:]):
         for file, data in read_ahead(some, tail):
             try:
                 length = _footer_length(file, data, stores)
-                if length > len(data):
-                    rest = stores[file.path].fetch(file, file.size - length, file.size - len(data))
+                if (wanted := min(length + TAIL_BYTES, file.size)) > len(data):
+                    rest = stores[file.path].fetch(file, file.size - wanted, file.size - len(data))
                     data = b"".join([rest.result(), data])
                 guess = max(guess, min(length + length // 4, LARGEST_GUESS))
-                yield parse_footer(file, memoryview(data)[-length:])
+                view = memoryview(data)
+                yield parse_footer(file, view[-length:], view[-wanted:-length])
             except BadFile as bad:
                 yield bad
 

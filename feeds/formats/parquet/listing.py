@@ -1,45 +1,80 @@
 """From the paths that a user gives to the files that may hold rows."""
 
-from collections.abc import Iterable, Sequence
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice, takewhile
+from functools import cache
+from itertools import islice, pairwise, takewhile
 
 from feeds.core.errors import DataError, nearest_names
-from feeds.formats.parquet import marker, patterns
+from feeds.formats.parquet import marker, patterns, table_logs
+from feeds.formats.parquet.spark_commits import uncommitted
 from feeds.storage.ahead import read_ahead
-from feeds.storage.base import File, StorageError, Store
-from feeds.storage.places import Stores, joined, parent, split
-
-_TABLE_LOGS = {"_delta_log": "a Delta Lake", ".hoodie": "a Hudi"}
+from feeds.storage.base import AccessError, File, Store
+from feeds.storage.places import Stores, is_url, joined, parent, split
 
 
 @dataclass(frozen=True)
 class Listing:
     root: str  # the deepest folder that holds all the paths; "" if there is none
-    files: list[File]  # in path order
+    files: list[File]  # in the order of reading
     unsure: set[str]  # the paths of those whose names do not tell whether they are Parquet
+    is_whole: bool  # False if the paths may have picked some of a folder's partitions
+    warnings: list[str]
+    order_warning: str | None
 
     def name(self, path: str) -> str:
         return path.removeprefix(joined(self.root, "")) if self.root else path
 
 
-def list_files(paths: Sequence[str], stores: Stores, *, skip_unfinished: bool = False) -> Listing:
-    found: dict[str, File] = {}
+def list_files(
+    paths: Sequence[str], stores: Stores, *, sort_paths: bool, for_snapshot: bool = False
+) -> Listing:
+    """With `for_snapshot`, a saved list says which files count, whatever logs and markers say."""
+    found: dict[str, list[File]] = {}
     named, roots = set(), []
+    hidden: list[str] = []
+    logs: table_logs.Logs = {}
     for path, file in read_ahead(dict.fromkeys(paths), lambda path: stores[path].stat(path)):
         # On GCS, an empty object may stand for a folder of its name.
         if file and (file.size or not stores[path].has_folder(path)):
-            found[path] = file
+            found[path] = [file]
             named.add(path)
             roots.append(parent(path))
         else:
-            root, files = _expanded(stores[path], path, skip_unfinished)
-            found |= {file.path: file for file in files}
+            root, pattern = _root_and_pattern(stores[path], path)
+            listed = walk(stores[path], root, pattern)
+            found[path] = _chosen(stores[path], path, root, pattern, listed, for_snapshot)
+            logs |= table_logs.logs_among(root, listed)
+            hidden += _underscored(root, pattern, listed)
             roots.append(root)
-    order = sorted(found, key=patterns.natural_order)
-    unsure = {path for path in order if path not in named and not patterns.is_named_parquet(path)}
-    return Listing(_common_folder(roots), [found[path] for path in order], unsure)
+    asked = [file for path in paths for file in found[path]]
+    files = {file.path: file for file in asked}
+    warnings = [
+        f"Left out {path}, and any other file whose name begins with an underscore, as Spark does. "
+        "To read them, add a path that ends in **/_*.parquet."
+        for path in sorted(set(hidden) - files.keys())[:1]
+    ]
+    if not for_snapshot:
+        real, links = _real_paths(files)
+        logs |= table_logs.logs_above(roots, real, stores)
+        warnings += table_logs.refuse_dead_rows(logs, real, named | links, stores)
+        stale, notes = uncommitted(logs, real, stores)
+        asked = [file for file in asked if file.path not in stale]
+        warnings += [*notes, *_stray_parts((real[path] for path in named | links), stores)]
+        warnings += _linked_twice(real) if sort_paths else []
+    order = [file.path for file in asked]
+    in_order = sorted(set(order), key=patterns.natural_order) if sort_paths else order
+    return Listing(
+        root=(root := _common_folder(roots)),
+        files=[files[path] for path in in_order],
+        unsure={p for p in files if p not in named and not patterns.is_named_parquet(p)},
+        is_whole=list(found) == [root] and not patterns.is_pair(root.rpartition("/")[2]),
+        warnings=warnings,
+        order_warning=_order_warning(order) if in_order != order else None,
+    )
 
 
 def walk(store: Store, root: str, pattern: Sequence[str] = ()) -> dict[str, File]:
@@ -47,7 +82,7 @@ def walk(store: Store, root: str, pattern: Sequence[str] = ()) -> dict[str, File
 
     def enter(name: str) -> bool:
         *above, last = names = name.split("/")
-        is_log = last in _TABLE_LOGS and patterns.matches(pattern, above, folder=True)
+        is_log = last in table_logs.FOLDERS and patterns.matches(pattern, above, folder=True)
         return is_log or patterns.matches(pattern, names, folder=True)
 
     start = patterns.literal_start(pattern[0]) if pattern else ""
@@ -66,56 +101,18 @@ def data_files(listed: dict[str, File], pattern: Sequence[str] = ()) -> dict[str
     }
 
 
-def refuse_tables(store: Store, root: str, listed: Iterable[str], used: Iterable[str]) -> None:
-    """Refuses files that lie in a table whose log says which of them count."""
-    tables: dict[str, str] = {}
-    for name in listed:
-        *folders, last = name.split("/")
-        for depth, folder in enumerate(folders):
-            if kind := _table_kind(folder, last):
-                tables[joined(root, "".join(f"{above}/" for above in folders[:depth]))] = kind
-    for folder in _possible_tables(root):
-        with suppress(StorageError):  # access may end at the folder that was asked for
-            tables |= {joined(folder, ""): kind for kind in _logs_in(store, folder)}
-    for name in used if tables else ():
-        for folder, kind in tables.items():
-            if joined(root, name).startswith(folder):
-                raise DataError(
-                    f"{folder} is {kind} table, whose files include rows that were deleted or "
-                    "replaced. Export the table to a folder of plain Parquet files, and read that."
-                )
-
-
-def _table_kind(folder: str, file: str) -> str | None:
-    if folder == "metadata" and file.endswith((".metadata.json", ".metadata.json.gz")):
-        return "an Iceberg"
-    return _TABLE_LOGS.get(folder)
-
-
-def _possible_tables(folder: str) -> Iterable[str]:
-    """The folder, and those above it of which it may be a partition."""
-    yield folder
-    while (name := folder.rpartition("/")[2]) and ("=" in name or name == "data"):
-        if folder == (folder := parent(folder)):
-            return
-        yield folder
-
-
-def _logs_in(store: Store, folder: str) -> Iterable[str]:
-    yield from (kind for log, kind in _TABLE_LOGS.items() if store.has_folder(joined(folder, log)))
-    for file in islice(store.walk(joined(folder, "metadata"), enter=lambda _: False), 10_000):
-        if kind := _table_kind("metadata", file.path):
-            yield kind
-            return
-
-
-def _expanded(store: Store, path: str, skip_unfinished: bool) -> tuple[str, list[File]]:
-    root, pattern = _root_and_pattern(store, path)
-    listed = walk(store, root, pattern)
+def _chosen(
+    store: Store,
+    path: str,
+    root: str,
+    pattern: Sequence[str],
+    listed: dict[str, File],
+    skip_unfinished: bool,
+) -> list[File]:
+    """Those of the listed files that the path asks for, in path order."""
     if pattern and (own := store.stat(joined(root, marker.NAME)).result()):
         listed[marker.NAME] = own
     files = data_files(listed, pattern)
-    refuse_tables(store, root, listed, files)
     for name, file in listed.items():
         *folders, last = name.split("/")
         if last != marker.NAME or not patterns.matches(pattern, folders, folder=True):
@@ -132,7 +129,70 @@ def _expanded(store: Store, path: str, skip_unfinished: bool) -> tuple[str, list
         _apply_marker(found, file.path, folder, pattern, files)
     if not files:
         raise _nothing_found(store, path, root, pattern, list(listed))
-    return root, list(files.values())
+    return sorted(files.values(), key=lambda file: patterns.natural_order(file.path))
+
+
+def _underscored(root: str, pattern: Sequence[str], listed: Iterable[str]) -> Iterator[str]:
+    """The Parquet files that would match but for a leading underscore."""
+    for name in listed:
+        *folders, last = name.split("/")
+        is_candidate = (
+            last[0] == "_" and patterns.is_hidden(last) and patterns.is_named_parquet(last)
+        )
+        if is_candidate and patterns.matches(pattern, [*folders, f"-{last}"]):
+            yield joined(root, name)
+
+
+def _stray_parts(by_hand: Iterable[str], stores: Stores) -> list[str]:
+    """A warning for parts of `write_parquet` that their folder's marker does not count."""
+    marker_in = cache(
+        lambda folder: marker.read_marker(stores[folder], joined(folder, marker.NAME))
+    )
+    for path in sorted(by_hand):
+        folder, _, name = path.rpartition("/")
+        if marker.PART.fullmatch(name) and (found := marker_in(folder)) and found.hides(name):
+            return [
+                f"{path} is left over from a write that was interrupted, repeated or replaced, so "
+                f"rows may be missing or come twice. Pass the folder {folder}, not its files."
+            ]
+    return []
+
+
+def _real_paths(paths: Iterable[str]) -> tuple[dict[str, str], set[str]]:
+    """Each path with its links followed, and the paths that are links themselves."""
+    real, links, real_folder = {}, set(), cache(os.path.realpath)
+    for path in paths:
+        if is_url(path):
+            real[path] = path
+        elif os.path.islink(path):
+            real[path] = os.path.realpath(path)
+            links.add(path)
+        else:
+            folder, _, name = path.rpartition("/")
+            real[path] = joined(real_folder(folder or "/"), name)
+    return real, links
+
+
+def _linked_twice(real: dict[str, str]) -> list[str]:
+    first: dict[str, str] = {}
+    for path, target in real.items():
+        if first.setdefault(target, path) != path:
+            return [
+                f"{first[target]} and {path} are one file, through a link, so its rows are read "
+                "twice. Name paths that leave one out, or pass sort_paths=False if that is meant."
+            ]
+    return []
+
+
+def _order_warning(asked: list[str]) -> str:
+    path, times = Counter(asked).most_common(1)[0]
+    if times > 1:
+        how = f"reads {path} once, although the paths name it {times} times"
+    else:
+        key = patterns.natural_order
+        first, second = next(pair for pair in pairwise(asked) if key(pair[0]) > key(pair[1]))
+        how = f"sorts its paths, so it reads {second} before {first}"
+    return f"read_parquet {how}. Pass sort_paths=False to keep the list's order and its repeats."
 
 
 def _root_and_pattern(store: Store, path: str) -> tuple[str, list[str]]:
@@ -181,7 +241,7 @@ def _names_in(store: Store, folder: str) -> list[str]:
         names.append(name)
         return False
 
-    with suppress(StorageError):
+    with suppress(AccessError):
         for file in islice(store.walk(folder, enter=note), 3000):
             names.append(file.path.removeprefix(joined(folder, "")).partition("/")[0])
     return sorted(set(names))

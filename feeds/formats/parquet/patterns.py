@@ -27,6 +27,11 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
+def is_pair(name: str) -> bool:
+    """Whether a folder is named key=value."""
+    return name.find("=") > 0
+
+
 def is_named_parquet(name: str) -> bool:
     return name.lower().endswith(_PARQUET)
 

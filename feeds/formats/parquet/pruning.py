@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from itertools import product
 
@@ -13,11 +13,10 @@ import pyarrow.fs
 import pyarrow.parquet as pq
 
 from feeds.formats.parquet.chunk_records import statistics_of
-from feeds.formats.parquet.columns import UnitedColumn
 from feeds.formats.parquet.file_schema import StoredLeaf
 from feeds.formats.parquet.filters import RowFilter
 from feeds.formats.parquet.footer import FORMAT_ERRORS, Footer
-from feeds.formats.parquet.partitions import Values
+from feeds.formats.parquet.partitions import Values, typed
 
 types = pa.types
 MAX_CASES = 16
@@ -26,37 +25,31 @@ MAX_CASES = 16
 Cases = list[pc.Expression]
 
 
-def folder_cases(
-    row_filter: RowFilter, columns: Mapping[str, UnitedColumn], values: Values, keys: Sequence[str]
-) -> list[Cases]:
+def folder_cases(row_filter: RowFilter, values: Values, keys: Sequence[str]) -> list[Cases]:
     known = []
     for key in (key for key in keys if key in row_filter.paths):
-        field, value = pc.field(key), values.get(key)
-        known.append([field.is_null() if value is None else field == _scalar(value, columns[key])])
+        field, (value,) = pc.field(key), typed([values.get(key)], row_filter.kinds[key])
+        known.append([field == value if value.is_valid else field.is_null()])
     return known
 
 
-def group_cases(
-    row_filter: RowFilter, columns: Mapping[str, UnitedColumn], footer: Footer, number: int
-) -> list[Cases]:
+def group_cases(row_filter: RowFilter, footer: Footer, number: int) -> list[Cases]:
     group, known = footer.metadata.row_group(number), []
-    for name, path in row_filter.paths.items():
+    for name, (path, *_) in row_filter.paths.items():
         leaf = footer.schema.leaves.get(name)
-        if leaf and _has_usable_statistics(leaf):
+        if leaf and leaf.is_scalar and not types.is_float16(leaf.plain):
             try:
                 stored = group.column(leaf.columns[0])
                 statistics = statistics_of(footer.metadata, leaf.columns[0], stored)
                 if statistics is not None and stored.physical_type != "INT96":
-                    field, kind = pc.field(*path), columns[name].kind
+                    field, kind = pc.field(*path), row_filter.kinds[name]
                     known.append(_cases(field, statistics, group.num_rows, leaf, kind))
             except FORMAT_ERRORS:  # the statistics are of no use, but the rows may be fine
                 continue
     return [cases for cases in known if cases]
 
 
-def may_match(
-    row_filter: RowFilter, columns: Mapping[str, UnitedColumn], places: Sequence[list[Cases]]
-) -> list[bool]:
+def may_match(row_filter: RowFilter, places: Sequence[list[Cases]]) -> list[bool]:
     """For each place, whether the filter may be true given what is known of its columns.
 
     Nulls and NaN are cases of their own, because a minimum and a maximum say nothing of them.
@@ -70,18 +63,13 @@ def may_match(
         for case in product(*used):
             guarantee = reduce(operator.and_, case) if case else pc.scalar(True)
             fragments.append(form.make_fragment(str(number), disk, guarantee))
-    empty = {name: pa.nulls(0, columns[name].kind) for name in row_filter.paths}
-    dataset = ds.FileSystemDataset(fragments, row_filter.table(empty, 0).schema, form, disk)
+    schema = row_filter.table(row_filter.no_rows(), 0).schema
+    dataset = ds.FileSystemDataset(fragments, schema, form, disk)
     try:
         possible = {int(one.path) for one in dataset.get_fragments(row_filter.expression)}
     except pa.ArrowException:
         return [True] * len(places)
     return [number in possible for number in range(len(places))]
-
-
-def _has_usable_statistics(leaf: StoredLeaf) -> bool:
-    kind = leaf.plain
-    return kind is not None and not types.is_nested(kind) and not types.is_float16(kind)
 
 
 def _cases(
@@ -116,7 +104,3 @@ def _instant(raw: int, statistics: pq.Statistics, leaf: StoredLeaf) -> pa.Scalar
     stored = statistics.logical_type.to_json()
     unit = "ms" if "milli" in stored else "us" if "micro" in stored else "ns"
     return pa.scalar(raw, pa.timestamp(unit, getattr(leaf.plain, "tz", None)))
-
-
-def _scalar(value: object, column: UnitedColumn) -> pa.Scalar:
-    return pa.scalar(value).cast(column.kind)

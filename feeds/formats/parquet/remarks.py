@@ -1,11 +1,13 @@
 """What to tell a user about how the files are stored."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from feeds.formats.parquet.catalog import Catalog
-from feeds.formats.parquet.columns import type_name
+from feeds.formats.parquet.columns import PANDAS_INDEX, UnitedColumn, type_name
+from feeds.formats.parquet.file_schema import cell_type
 from feeds.order.pools import HUGE_CHUNK_BYTES
 
 TINY_CHUNK_BYTES = 64 << 10
@@ -13,8 +15,20 @@ MANY_CHUNKS = 1000
 SHOWN = 5
 
 
-def urgent_remarks(catalog: Catalog) -> Iterator[str]:
-    """Those that are worth a warning."""
+def urgent_remarks(
+    catalog: Catalog, chosen: Sequence[str] | None, names: Iterable[str]
+) -> Iterator[str]:
+    """Those that are worth a warning. `chosen` is `columns=`, and `names` are the feed's."""
+    yield from catalog.warnings
+    for name in names:
+        yield from _zones(name, catalog.columns[name])
+    if chosen is None:
+        yield from _indexes(catalog)
+    if packed := [path for path in catalog.foreign if ".parquet." in path.rpartition("/")[2]]:
+        yield (
+            f"Left out {_some(packed, SHOWN)}: Parquet is not read from inside an archive or a "
+            "compressed file. Unpack first, or name a pattern such as *.parquet."
+        )
     if catalog.bad:
         reasons = [f"{bad.path} ({bad.reason})" for bad in catalog.bad]
         yield f"Left out {len(reasons):,} unreadable file(s): {_some(reasons, 20)}."
@@ -50,6 +64,33 @@ def other_remarks(catalog: Catalog, names: Iterable[str]) -> Iterator[str]:
             f"Most of the {len(catalog.chunks):,} row groups hold under 64 KB of these columns, "
             "which is slow to read. feeds.read_parquet(old).write_parquet(new) makes larger ones."
         )
+
+
+def _zones(name: str, column: UnitedColumn) -> Iterator[str]:
+    cells = {cell_type(kind): path for kind, path in column.stored_as.items()}
+    paths = {cell.tz: path for cell, path in cells.items() if pa.types.is_timestamp(cell)}
+    if None in paths and len(paths) > 1:
+        zone = next(filter(None, paths))
+        yield (
+            f"Column {name!r} has the time zone {zone} in {paths[zone]}, and none in "
+            f"{paths[None]}, whose times are taken to be in UTC. If they are local times, rewrite "
+            "that file with their zone."
+        )
+
+
+def _indexes(catalog: Catalog) -> Iterator[str]:
+    for name, path in catalog.lost_indexes.items():
+        yield (
+            f"{path} lacks its pandas index {name!r}: the range that it notes does not fit its "
+            "rows. Write it again after reset_index(), or name the columns with columns=."
+        )
+    for name, column in catalog.columns.items():
+        is_count = pa.types.is_integer(column.kind) or pa.types.is_null(column.kind)
+        if PANDAS_INDEX.fullmatch(name) and not is_count:
+            yield (
+                f"Left out the unnamed pandas index, which holds {type_name(column.kind)}. To read "
+                f"it, name {name!r} in columns=."
+            )
 
 
 def _some(items: list[str], most: int) -> str:

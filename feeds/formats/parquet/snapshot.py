@@ -30,13 +30,14 @@ class Snapshot:
         root = self.root
         if not any(_path(root, name) in listed for name in self.files):
             root = listing.root
-        files, footers = [], {}
+        gone, footers = [], {}
         for name, (size, footer) in self.files.items():
             path = _path(root, name)
             if footer != BAD and (path not in listed or listed[path].size != size):
                 raise self.mismatch(path, "has changed" if path in listed else "is not found")
-            files.append(listed.get(path) or File(path, size, 0))
+            gone += [] if path in listed else [File(path, size, 0)]
             footers[path] = footer
+        files = [*(file for file in listing.files if file.path in footers), *gone]
         return replace(listing, root=root, files=files, unsure=set()), footers
 
     def mismatch(self, path: str, how: str) -> DataError:

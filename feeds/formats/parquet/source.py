@@ -11,30 +11,31 @@ import pyarrow as pa
 from feeds.core.errors import DataError
 from feeds.formats.parquet import remarks
 from feeds.formats.parquet.catalog import Catalog, ParquetOptions, build_catalog
-from feeds.formats.parquet.chunk_records import statistics_of
-from feeds.formats.parquet.columns import chosen_schema
+from feeds.formats.parquet.checksums import checksum
+from feeds.formats.parquet.chunk_records import null_count
+from feeds.formats.parquet.columns import chosen_schema, type_name
 from feeds.formats.parquet.decoding import WantedColumns
-from feeds.formats.parquet.filters import describe
 from feeds.formats.parquet.footer import BadFile, Footer, RowGroup, read_footers
 from feeds.formats.parquet.listing import Listing, list_files
 from feeds.formats.parquet.reader import GroupSpan, RowGroupReader
 from feeds.formats.parquet.snapshot import BAD, Snapshot, load_snapshot
+from feeds.formats.parquet.spelling import spelled, spelled_in_version_1
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.storage.places import Stores
 
 
 class ParquetSource(ListedSource):
-    def __init__(
-        self, paths: Sequence[str], stores: Stores, options: ParquetOptions, snapshot: str | None
-    ) -> None:
-        self._stores = stores
-        self._catalog, self._newer_files = _open(paths, stores, options, snapshot)
+    def __init__(self, paths: Sequence[str], stores: Stores, options: ParquetOptions) -> None:
+        self._stores, self._options, snapshot = stores, options, options.snapshot
+        self._catalog, self._newer_files = _open(paths, stores, options)
         self.schema = chosen_schema(self._catalog.columns, options.columns)
         self.manifest = _manifest(self._catalog)
         shown = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
-        if options.filter is not None:
-            self.selection = f"filter={describe(options.filter)}"
-        self.label = f"read_parquet({', '.join(filter(None, [shown, self.selection]))})"
+        choices = [] if options.filter is None else [f"filter={spelled(options.filter)}"]
+        if kinds := {key: type_name(kind) for key, kind in sorted(options.partition_types.items())}:
+            choices.append(f"partition_types={kinds}")
+        self.selection = self.selection_in_version_1
+        self.label = f"read_parquet({', '.join([shown, *choices])})"
         self.changed_remedy = (
             f"Check that the snapshot {snapshot} is the one that the first run made."
             if snapshot
@@ -63,15 +64,30 @@ class ParquetSource(ListedSource):
         )
 
     @property
+    def selection_in_version_1(self) -> str:
+        expression = self._options.filter
+        return "" if expression is None else f"filter={spelled_in_version_1(expression)}"
+
+    def checksum(self, chunks: Sequence[int]) -> str:
+        return checksum(self._catalog, chunks, self._stores)
+
+    def sorted_columns(self) -> list[str]:
+        return [name for name in self._catalog.sorted_columns if name in self.schema]
+
+    def order_warning(self) -> str | None:
+        return self._catalog.order_warning
+
+    @property
     def metadata(self) -> Mapping[str, object]:
         """That of the first file."""
         return self._catalog.metadata
 
     def warnings(self) -> list[str]:
-        return list(remarks.urgent_remarks(self._catalog))
+        return list(remarks.urgent_remarks(self._catalog, self._options.columns, self.schema))
 
     def remarks(self) -> list[str]:
         found = [*self.warnings(), *remarks.other_remarks(self._catalog, self.schema)]
+        found += filter(None, [self.order_warning()])
         if self._newer_files:
             found.append(
                 f"The snapshot leaves out {self._newer_files:,} file(s). A new one would hold them."
@@ -97,20 +113,19 @@ class ParquetSource(ListedSource):
         return dict(counts)
 
 
-def _open(
-    paths: Sequence[str], stores: Stores, options: ParquetOptions, snapshot: str | None
-) -> tuple[Catalog, int]:
+def _open(paths: Sequence[str], stores: Stores, options: ParquetOptions) -> tuple[Catalog, int]:
     """The catalog, and how many files the snapshot leaves out."""
+    snapshot = options.snapshot
     saved = load_snapshot(stores[snapshot], snapshot) if snapshot else None
     if saved is None:
-        listing = list_files(paths, stores)
+        listing = list_files(paths, stores, sort_paths=options.sort_paths)
         catalog = build_catalog(listing, stores, options, set())
         chosen_schema(catalog.columns, options.columns)  # a call that fails leaves no snapshot
         if not snapshot or _snapshot(snapshot, listing, catalog).save(stores[snapshot]):
             return catalog, 0
         if (saved := load_snapshot(stores[snapshot], snapshot)) is None:
             raise DataError(f"Cannot write the snapshot {snapshot}: something else has its name.")
-    listing = list_files(paths, stores, skip_unfinished=True)  # later than the snapshot's own
+    listing = list_files(paths, stores, sort_paths=options.sort_paths, for_snapshot=True)
     kept, digests = saved.restrict(listing)
     skipped = {path for path, digest in digests.items() if digest == BAD}
     catalog = build_catalog(kept, stores, options, skipped)
@@ -150,16 +165,9 @@ def _manifest(catalog: Catalog) -> Manifest:
 
 
 def _nulls(footer: Footer, name: str, folder_is_null: bool) -> int | None:
-    leaf, total = footer.schema.leaves.get(name), 0
-    for group in map(footer.metadata.row_group, range(footer.metadata.num_row_groups)):
-        if leaf is None:
-            total += group.num_rows * folder_is_null
-        elif pa.types.is_null(leaf.kind):
-            total += group.num_rows
-        elif group.num_rows:
-            index = leaf.columns[0]
-            statistics = statistics_of(footer.metadata, index, group.column(index))
-            if statistics is None or not statistics.has_null_count:
-                return None
-            total += statistics.null_count
-    return total
+    leaf, rows = footer.schema.leaves.get(name), footer.first_rows[-1]
+    if leaf is None:
+        return rows * folder_is_null
+    if pa.types.is_null(leaf.kind):
+        return rows
+    return null_count(footer.metadata, leaf.columns[0]) if leaf.columns else 0

@@ -46,7 +46,7 @@ def widened(values: pa.Array, target: pa.DataType) -> pa.Array:
     kind = values.type
     if kind == target:
         return values
-    if types.is_null(kind):
+    if values.null_count == len(values):
         return pa.nulls(len(values), target)
     if types.is_dictionary(kind):
         return widened(decoded(values), target)

@@ -18,9 +18,9 @@ import pyarrow.parquet as pq
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.rows import Rows, regrouped, require_same_schema
 from feeds.columns.scan import Scan
-from feeds.core.errors import DataError, RecipeError
+from feeds.core.errors import DataError, RecipeError, flag
 from feeds.core.schema import Field, Schema
-from feeds.formats.parquet import listing, marker, patterns
+from feeds.formats.parquet import listing, marker, patterns, table_logs
 from feeds.formats.parquet.file_schema import cell_type
 from feeds.formats.parquet.footer import MAGIC
 from feeds.formats.parquet.marker import Marker
@@ -39,24 +39,26 @@ def write_parquet(
     storage_options: Mapping[str, Any] | None,
 ) -> None:
     folder = full_path(path, "write_parquet")
-    store, schema = Stores(storage_options)[folder], scan.schema
+    overwrite, stores = flag("overwrite", overwrite), Stores(storage_options)
+    store, schema = stores[folder], scan.schema
     empty = _arrow_schema(schema).empty_table()
-    old = _claim(store, folder, overwrite)
+    old = _claim(stores, folder, overwrite)
     write = partial(_write_pool, store, folder, schema)
     files = {name: size for parts in scan.map(write, "Writing") for name, size in parts.items()}
     files = files or dict([_write_part(store, folder, 0, 0, iter([empty]))])
     _commit(store, folder, files, old)
 
 
-def _claim(store: Store, folder: str, overwrite: bool) -> list[str]:
+def _claim(stores: Stores, folder: str, overwrite: bool) -> list[str]:
     """Marks the folder as being written, and returns the names of the files to replace."""
+    store = stores[folder]
     if (file := store.stat(folder).result()) and (file.size or not store.has_folder(folder)):
         raise RecipeError(
             f"write_parquet writes a folder, but {folder} is a file. Delete it first."
         )
     listed = listing.walk(store, folder)
     old = [name for name, file in listing.data_files(listed).items() if _is_parquet(store, file)]
-    listing.refuse_tables(store, folder, listed, ["a new file"])
+    table_logs.refuse_writing(folder, listed, stores)
     taken = RecipeError(
         f"{folder} already holds Parquet files, or is being written. Pass overwrite=True to "
         "replace them, or name another folder."

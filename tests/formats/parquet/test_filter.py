@@ -184,3 +184,16 @@ def test_a_state_knows_its_filter_whatever_the_order_of_a_set(tmp_path):
     loader(values[::-1]).load_state_dict(state)
     with pytest.raises(StateError, match="another recipe"):
         loader([*values[:25], 77, *values[26:]]).load_state_dict(state)
+
+
+@pytest.mark.parametrize("nothing", [[], (), [[]]])
+def test_no_conditions_keep_every_row(tmp_path, nothing):
+    feed = feeds.read_parquet(write(tmp_path / "a.parquet", {"id": [1, 2]}), filter=nothing)
+    assert (stored(feed), source_of(feed).selection) == ({"id": [1, 2]}, "")
+
+
+def test_a_column_is_found_whatever_its_name_is_part_of(tmp_path):
+    write(tmp_path / "a.parquet", {"id": [0, 1], "a": [[1], [2]], "s": [{"a": 1}, {"a": 2}]})
+    both = (pc.field("s", "a") > 0) & (pc.field("s.a") > 1)
+    for condition in (both, pc.struct_field(pc.field("s"), "a") == 2):
+        assert stored(feeds.read_parquet(tmp_path, columns="id", filter=condition)) == {"id": [1]}

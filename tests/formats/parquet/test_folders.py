@@ -1,38 +1,14 @@
 """Which files are read, on a disk and on GCS alike."""
 
 import os
+import warnings
 from pathlib import Path
 
 import pytest
 
 import feeds
 from feeds import DataError, FeedWarning, Field, RecipeError
-from tests.parquet_files import epoch, parquet_bytes, source_of, stored, write
-
-
-@pytest.fixture(params=["local", "gcs"])
-def place(request, tmp_path):
-    """place({name: id or bytes}) lays out files, and returns a function that opens some."""
-
-    def lay_out(files):
-        for name, content in files.items():
-            write(tmp_path / name, {"id": [content]} if isinstance(content, int) else content)
-        root, options = str(tmp_path), None
-        if request.param == "gcs":
-            gcs = request.getfixturevalue("gcs")
-            root, options = gcs.upload(tmp_path), gcs.options
-
-        def read(*names, **more):
-            paths = [f"{root}/{name}" for name in names or [""]]
-            return feeds.read_parquet(paths, storage_options=options, **more)
-
-        return read
-
-    return lay_out
-
-
-def ids(feed):
-    return stored(feed, ["id"])["id"]
+from tests.parquet_files import epoch, ids, parquet_bytes, source_of, stored, write
 
 
 def test_what_writers_leave_beside_the_data_is_skipped(place):
@@ -91,7 +67,7 @@ def test_hive_folders_are_columns(place):
         "code": ["007", "8", "9"],
         "p": ["a/b", None, ""],
     }
-    assert stored(read("n=10"), ["n"]) == {"n": [10]}
+    assert stored(read("n=10", columns="n")) == {"n": [10]}
 
 
 def test_a_key_further_above_the_folder_is_no_column(place):
@@ -107,7 +83,7 @@ def test_a_table_with_a_log_is_refused_from_above_and_below(place, log, kind):
     for path in ("", "t", "t/data", "t/data/p=1", "t/**/*.parquet", "t/d*/*/*.parquet"):
         with pytest.raises(DataError, match=f"/t/ is an? {kind} table"):
             read(path)
-    assert ids(read("t/data/p=1/a.parquet", "p*")) == [2, 1]
+    assert ids(read("p*")) == [2]
 
 
 def test_a_path_that_finds_nothing_gets_the_nearest_names(place):
@@ -200,3 +176,17 @@ def test_links_are_followed_and_a_broken_one_is_an_error(tmp_path):
 def test_bad_arguments_are_refused(tmp_path, arguments, message):
     with pytest.raises(RecipeError, match=message):
         feeds.read_parquet(**{"paths": tmp_path, **arguments})
+
+
+def test_a_size_may_be_written_as_a_float(place, tmp_path):
+    assert ids(place({"d/a.parquet": 1})("d", cache=tmp_path / "cache", cache_bytes=50e9)) == [1]
+
+
+def test_parquet_that_is_passed_over_is_warned_of(place):
+    read = place({"a.parquet": 1, "_b.parquet": 2, "c.parquet.gz": b"\x1f\x8b"})
+    with pytest.warns(FeedWarning) as caught:
+        assert ids(read()) == [1]
+    hidden, packed = (str(warning.message) for warning in caught)
+    assert ("_b.parquet" in hidden, "c.parquet.gz" in packed) == (True, True)
+    with warnings.catch_warnings(action="error"):
+        assert ids(read("*.parquet", "**/_*.parquet")) == [2, 1]

@@ -13,8 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import feeds
-from feeds import DataError, Field, RecipeError
-from tests.parquet_files import source_of, stored, write
+from feeds import DataError, FeedWarning, Field, RecipeError
+from feeds.core.tally import Tally
+from tests.parquet_files import pieces, source_of, stored, write
 from tests.reading import rows
 
 SQUARES = np.arange(8, dtype=np.int32).reshape(2, 2, 2)
@@ -209,3 +210,31 @@ def test_remarks_and_null_counts_describe_the_files(tmp_path):
 def test_the_files_metadata_is_the_sources(tmp_path):
     write(tmp_path / "a.parquet", pa.table({"x": [1]}, metadata={"shape_1": "[2, 3]"}))
     assert source_of(feeds.read_parquet(tmp_path)).metadata == {"shape_1": "[2, 3]"}
+
+
+@pytest.mark.parametrize("kind", [pa.float64(), pa.string(), pa.list_(pa.int8())])
+def test_a_file_with_no_rows_decides_no_type(tmp_path, kind):
+    feed = two_files(tmp_path, {"x": pa.array([], kind)}, {"x": [2**53 + 1], "y": [1]})
+    assert (feed.schema["x"], stored(feed)["x"]) == (Field("int64"), [2**53 + 1])
+    assert source_of(feed).remarks() == []
+
+
+@pytest.mark.parametrize("values", [["a"], [[1]]])
+def test_a_column_of_nulls_gives_way_to_a_type_that_it_does_not_fit(tmp_path, values):
+    feed = two_files(tmp_path, {"x": pa.nulls(1, pa.int32())}, {"x": values})
+    assert stored(feed) == {"x": [None if values == ["a"] else [], *values]}
+
+
+def test_times_with_and_without_a_zone_are_warned_of(tmp_path):
+    first, second = ({"t": pa.array([1], pa.timestamp("us", zone))} for zone in (None, "CET"))
+    with pytest.warns(FeedWarning, match=r"zone CET in .*b\.parquet, and none in .*a\.parquet"):
+        two_files(tmp_path, first, second)
+
+
+@pytest.mark.parametrize(("last", "warns"), [(2000, False), (2001, True)])
+def test_nanoseconds_that_int96_loses_are_warned_of(tmp_path, last, warns):
+    times = pa.array([[-1000, None], [last]], pa.list_(pa.timestamp("ns")))
+    far = pa.array([datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 1)])
+    write(tmp_path / "a.parquet", {"t": times, "far": far}, use_deprecated_int96_timestamps=True)
+    list(pieces(feeds.read_parquet(tmp_path), tally=(tally := Tally())))
+    assert ["'t'" in text for text in tally.warnings.values()] == [True] * warns

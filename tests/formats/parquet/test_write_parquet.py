@@ -163,3 +163,10 @@ def test_what_cannot_be_written_is_refused_before_anything_is(tmp_path):
     with pytest.raises(DataError, match="Delta Lake"):
         numbers().write_parquet(tmp_path, overwrite=True, local=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["_delta_log", "a.parquet"]
+
+
+def test_text_is_no_flag(tmp_path):
+    numbers(2).write_parquet(tmp_path, local=True)
+    with pytest.raises(RecipeError, match="overwrite must be True or False, not 'false'"):
+        numbers(1).write_parquet(tmp_path, overwrite="false", local=True)
+    assert ids(tmp_path) == [0, 1]
