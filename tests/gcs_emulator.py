@@ -53,7 +53,7 @@ class Faults:
     delay_share: float = 0
     fail_every: int = 0  # every nth request fails, in each of these ways in turn
     fail_at: int = 0  # only the nth request fails
-    lasting: bool = False  # or that one and all after it
+    lasting: bool = False  # or that one and all after it; the last of these ways repeats
     # A status, "reset", "cut" (half a body), "silence", "lost" (done, but not answered), "late"
     # (answered 503, and done at `land_late`), or "garbled" (a bit of what is sent flips).
     failures: tuple[str, ...] = ALL_FAILURES
@@ -146,7 +146,7 @@ class _Server(ThreadingHTTPServer):
             seen = next(self._seen)
             turn, rest = divmod(seen, faults.fail_every or 2**62)
             if seen == faults.fail_at or (faults.lasting and seen > faults.fail_at):
-                turn = 1
+                turn = min(seen - faults.fail_at + 1, len(faults.failures))
             elif rest:
                 return wait, None
             failure = faults.failures[(turn - 1) % len(faults.failures)]

@@ -40,8 +40,11 @@ class Opened(ABC):
         """What pyarrow can read the parts from."""
 
     @abstractmethod
-    def check(self) -> None:
-        """Raises if what was read so far may not be the file's bytes."""
+    def check(self, failure: Exception | None = None) -> None:
+        """Raises if what was read so far may not be the file's bytes.
+
+        `failure` is what a reader of `source` raised, which may be the storage's fault.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
@@ -91,4 +94,7 @@ class Store(ABC):
             return None
         if file.size > most:
             raise DataError(f"{path} has {file.size:,} bytes; feeds reads at most {most:,} of it.")
+        return self._read_whole(file, most)
+
+    def _read_whole(self, file: File, most: int) -> bytes:
         return bytes(self.fetch(file, 0, file.size).result())

@@ -117,7 +117,8 @@ class DiskCache:
     def _warn(self, reason: str | None) -> None:
         with suppress(FeedWarning):  # even where warnings are errors, the run goes on
             warnings.warn(
-                f"Cannot add to the cache in {self.folder}: {reason}. Reading goes on without it.",
+                f"Cannot add to the cache in {self.folder}: {reason}. Reading goes on without it. "
+                "Give cache= a folder that can be written, on a disk with room.",
                 FeedWarning,
                 stacklevel=1,
             )

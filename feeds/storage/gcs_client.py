@@ -12,24 +12,20 @@ import os
 import random
 import re
 import statistics
-import threading
 import time
-import warnings
 from collections import deque
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import aiohttp
-import google.auth.exceptions
 from gcsfs.core import GCSFileSystem  # the class that gcsfs exports also opens gRPC channels
-from gcsfs.retry import HttpError, NonRetryableError
 
-from feeds.core.errors import FeedWarning, RecipeError, StorageError, nearest_names
+from feeds.core.errors import RecipeError, StorageError, nearest_names
 from feeds.storage.base import AccessError
+from feeds.storage.gcs_login import LOGIN, PASSING_STATUSES, Login, PassingFault, is_unreachable
 
-PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 8.0
 STALLED_BYTES_PER_SECOND = 16 << 10
 STRAGGLER_FACTOR = 5  # times what the last reads took
@@ -39,10 +35,7 @@ UPLOAD_BLOCK = 64 << 10
 WARNING_SECONDS = 15
 IN_FLIGHT = 48  # below the session's 100 connections, so that repeats of stalled requests get one
 READ_BUFFER = 4 << 20
-LOGIN = (
-    "Log in with `gcloud auth application-default login`, set GOOGLE_APPLICATION_CREDENTIALS, or "
-    'pass storage_options={"token": ...}. Every node needs the credentials.'
-)
+RENEW_AFTER, GIVE_UP_AFTER = 2, 7  # answers of 401 to one request; the pauses come to about 1 s
 _FSSPEC_OPTIONS = {"use_listings_cache", "listings_expiry_time", "skip_instance_cache"}
 
 
@@ -61,7 +54,8 @@ class GcsRequest:
     method: str = "GET"
     params: Mapping[str, object] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict)
-    data: memoryview | None = None
+    data: Sequence[memoryview] = ()
+    most: float = math.inf  # bytes in the reply
 
 
 class GcsReply(NamedTuple):
@@ -70,8 +64,8 @@ class GcsReply(NamedTuple):
     body: bytes
 
 
-class _PassingFault(Exception):
-    """Its text is safe to show."""
+class _Rejected(PassingFault):
+    """A 401, which GCS now and then gives to a good token. Its text is the error if it lasts."""
 
 
 class _Progress:
@@ -79,16 +73,22 @@ class _Progress:
 
     nbytes = 0
 
-    async def sending(self, data: memoryview) -> AsyncIterator[memoryview]:
-        for start in range(0, len(data), UPLOAD_BLOCK):
-            yield data[start : start + UPLOAD_BLOCK]
-            self.nbytes += UPLOAD_BLOCK
+    async def sending(self, data: Sequence[memoryview]) -> AsyncIterator[memoryview]:
+        for part in data:
+            for start in range(0, len(part), UPLOAD_BLOCK):
+                yield (block := part[start : start + UPLOAD_BLOCK])
+                self.nbytes += len(block)
 
-    async def receive(self, content: aiohttp.StreamReader) -> bytes:
-        pieces = []
+    async def receive(self, content: aiohttp.StreamReader, request: GcsRequest) -> bytes:
+        pieces, size = [], 0
         async for piece, _ in content.iter_chunks():
             pieces.append(piece)
             self.nbytes += len(piece)
+            if (size := size + len(piece)) > request.most:
+                raise AccessError(
+                    f"{request.subject} unpacks to more than the {request.most:,} bytes that feeds "
+                    "reads of it."
+                )
         return b"".join(pieces)
 
 
@@ -110,38 +110,52 @@ class GcsClient:
         try:
             self._fs = GCSFileSystem(**{**options, "skip_instance_cache": True})
         except Exception as error:  # its text may quote the credentials
-            raise AccessError(
+            kind = StorageError if is_unreachable(error) else AccessError
+            raise kind(
                 f"Cannot load credentials for GCS ({type(error).__name__}). {LOGIN}"
             ) from None
         self.loop: asyncio.AbstractEventLoop = self._fs.loop
         self.endpoint: str = self._fs.base.removesuffix("/storage/v1/").rstrip("/")
+        self.has_login = self._fs.credentials.credentials is not None
+        self.is_refused = False  # then the next client looks for credentials afresh
+        self._login = Login(self._fs.credentials.credentials)
         self._secrets = set(_strings(token))
         self._slots = asyncio.Semaphore(IN_FLIGHT)
-        self._warned = threading.Event()
         self._read_seconds: deque[float] = deque(maxlen=TIMED_READS)
 
-    async def send(self, request: GcsRequest, limits: TimeLimits) -> GcsReply:
+    async def send(
+        self, request: GcsRequest, limits: TimeLimits, warn: Callable[[str], None]
+    ) -> GcsReply:
         """Retries with back-off. A stalled try keeps running beside the next; the first wins."""
         async with self._slots:
             is_read = "Range" in request.headers
             stall = read_stall(self._read_seconds, limits.stall) if is_read else limits.stall
             began, pause = time.monotonic(), FIRST_PAUSE
             tries: set[asyncio.Task[GcsReply]] = set()
-            progress = _Progress()
+            progress, rejections = _Progress(), 0
             try:
                 while (left := began + limits.deadline - time.monotonic()) > 0:
-                    tries.add(asyncio.create_task(self._try(request, progress)))
+                    renews = self.has_login and rejections == RENEW_AFTER
+                    tries.add(asyncio.create_task(self._try(request, progress, renews)))
                     done = await _first_done(tries, progress, min(stall, left))
                     tries -= done
                     faults = [task.exception() for task in done]
                     for task in done:
-                        if not isinstance(task.exception(), _PassingFault):
+                        if not isinstance(task.exception(), PassingFault):
                             if is_read:
                                 self._read_seconds.append(time.monotonic() - began)
                             return task.result()
                     reason = str(faults[0]) if faults else "no reply"
+                    if faults and isinstance(faults[0], _Rejected):
+                        if (rejections := rejections + 1) == GIVE_UP_AFTER:
+                            self.is_refused = True
+                            raise AccessError(reason)
+                        reason = "GCS answered 401"
                     if time.monotonic() - began > WARNING_SECONDS:
-                        self._warn(request, reason)
+                        warn(
+                            f"Still trying {request.subject}: {reason}. It gives up after "
+                            f"{limits.deadline:g} s, which FEEDS_GCS_DEADLINE sets."
+                        )
                     if faults:
                         await asyncio.sleep(min(pause * random.uniform(0.5, 1.5), left))
                         pause = min(2 * pause, LONGEST_PAUSE)
@@ -156,11 +170,16 @@ class GcsClient:
             "network and the bucket's quota, or set FEEDS_GCS_DEADLINE to wait longer."
         )
 
-    async def _try(self, request: GcsRequest, progress: _Progress) -> GcsReply:
+    async def _try(self, request: GcsRequest, progress: _Progress, renews: bool) -> GcsReply:
         params = {name: str(value) for name, value in request.params.items() if value is not None}
         if payer := self._fs.requester_pays:
             params["userProject"] = payer if isinstance(payer, str) else self._fs.project
-        headers = {**request.headers, **await self._authorization()}
+        not_renewed = await self._login.renew() if renews else None
+        try:
+            headers = {**request.headers, **await self._login.headers()}
+        except AccessError:
+            self.is_refused = True
+            raise
         session = await self._fs._set_session()
         try:
             async with session.request(
@@ -168,42 +187,35 @@ class GcsClient:
                 self.endpoint + request.path,
                 params=params,
                 headers=headers,
-                data=None if request.data is None else progress.sending(request.data),
+                data=progress.sending(request.data) if request.data else None,
                 timeout=aiohttp.ClientTimeout(),
+                auto_decompress="Range" not in headers,
                 read_bufsize=READ_BUFFER,
             ) as response:
-                body = await progress.receive(response.content)
+                if "Range" in headers and response.ok:
+                    _require_plain(request.subject, response.headers)
+                body = await progress.receive(response.content, request)
                 reply = GcsReply(response.status, response.headers, body)
         except aiohttp.InvalidURL:
             raise AccessError("The GCS endpoint is not a URL such as http://host:port.") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise _PassingFault(f"the connection failed ({type(error).__name__})") from None
+            raise PassingFault(f"the connection failed ({type(error).__name__})") from None
         if reply.status in PASSING_STATUSES:
-            raise _PassingFault(f"GCS answered {reply.status}")
+            raise PassingFault(f"GCS answered {reply.status}")
+        if reply.status == 401 and isinstance(not_renewed, PassingFault):
+            raise PassingFault(str(not_renewed))
         if reply.status >= 300 and reply.status not in (404, 412, 416):
             raise self._refusal(request, reply, headers.get("authorization", ""))
         if reply.status == 206 and len(reply.body) < _promised_bytes(reply):
-            raise _PassingFault("a reply was cut short")
+            raise PassingFault("a reply was cut short")
         return reply
 
-    async def _authorization(self) -> dict[str, str]:
-        headers: dict[str, str] = {}
-        if self._fs.credentials.credentials is None:
-            return headers
-        try:
-            await asyncio.to_thread(self._fs.credentials.apply, headers)  # it may fetch a token
-        except google.auth.exceptions.TransportError:
-            raise _PassingFault("the server that renews credentials cannot be reached") from None
-        except (HttpError, NonRetryableError, google.auth.exceptions.GoogleAuthError) as error:
-            if getattr(error.__cause__, "retryable", False):
-                raise _PassingFault("the server that renews credentials failed") from None
-            raise AccessError(f"The GCS credentials have expired or are invalid. {LOGIN}") from None
-        return headers
-
-    def _refusal(self, request: GcsRequest, reply: GcsReply, authorization: str) -> AccessError:
+    def _refusal(self, request: GcsRequest, reply: GcsReply, authorization: str) -> Exception:
         message = ""
         with suppress(ValueError, KeyError, TypeError):
             message = str(json.loads(reply.body)["error"]["message"])
+        if reply.status == 400 and request.data and "crc32c" in message.lower():
+            return PassingFault("the upload was damaged on its way")
         for secret in filter(None, {*self._secrets, authorization.rpartition(" ")[2]}):
             message = message.replace(secret, "...")
         if "requester pays" in message.lower():
@@ -217,16 +229,21 @@ class GcsClient:
         else:
             role = "objectViewer" if request.method == "GET" else "objectUser"
             remedy = f"The account lacks permission: grant it roles/storage.{role}. {LOGIN}"
-        return AccessError(
-            f"GCS answered {reply.status} for {request.subject}: {message[:300]!r}. {remedy}"
-        )
+        text = f"GCS answered {reply.status} for {request.subject}: {message[:300]!r}. {remedy}"
+        if reply.status == 401 and (authorization or "invalid credentials" in message.lower()):
+            return _Rejected(text)
+        self.is_refused |= reply.status in (401, 403)
+        return AccessError(text)
 
-    def _warn(self, request: GcsRequest, reason: str) -> None:
-        if not self._warned.is_set():
-            self._warned.set()
-            with suppress(FeedWarning):  # even where warnings are errors, the request goes on
-                text = f"Still trying {request.subject}: {reason}."
-                warnings.warn(text, FeedWarning, stacklevel=1)
+
+def _require_plain(subject: str, headers: Mapping[str, str]) -> None:
+    """GCS answers a range of an encoded object with part of the packed bytes, or all unpacked."""
+    for name in ("x-goog-stored-content-encoding", "Content-Encoding"):
+        if (encoding := headers.get(name, "identity")) != "identity":
+            raise AccessError(
+                f"{subject} is stored with Content-Encoding {encoding!r}, so GCS cannot send parts "
+                "of it. Upload it again without that, as `gcloud storage cp` does by default."
+            )
 
 
 def read_stall(recent_seconds: Sequence[float], longest: float) -> float:

@@ -6,14 +6,15 @@ import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import closing, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from feeds.storage.base import AccessError, File, Opened, Range, Store, changed_error
+from feeds.storage.disk_faults import PASSING, disk_error, retried
 from feeds.storage.ranges import coalesced
 
 THREADS = 16
@@ -28,17 +29,16 @@ class LocalStore(Store):
 
     def stat(self, path: str) -> Future[File | None]:
         found: Future[File | None] = Future()
-        with _explained("read", path):
-            found.set_result(_stat(path))
+        found.set_result(retried("read", path, partial(_stat, path)))
         return found
 
     def has_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
+        return retried("read", path, partial(_is_folder, path))
 
     def walk(
         self, folder: str, start: str = "", enter: Callable[[str], bool] = lambda name: True
     ) -> Iterator[File]:
-        if os.path.isdir(folder):
+        if self.has_folder(folder):
             yield from _walk(folder, "", start, enter, frozenset())
 
     def fetch(self, file: File, start: int, stop: int, *, keep: bool = False) -> Future[Any]:
@@ -56,7 +56,7 @@ class LocalStore(Store):
         return done
 
     def open(self, file: File, parts: Sequence[Sequence[Range]], *, streamed: bool) -> Opened:
-        opened = _OpenedFile(file)
+        opened = retried("read", file.path, partial(_OpenedFile, file))
         if not streamed and hasattr(os, "posix_fadvise"):
             # The kernel reads ahead while earlier parts are decoded.
             with suppress(OSError):
@@ -65,43 +65,32 @@ class LocalStore(Store):
         return opened
 
     def write(self, path: str, data: Any, *, replace: bool = True) -> bool:
-        target = Path(path)
-        draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
-        with _explained("write", path):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with draft.open("xb") as out:
-                    out.write(data)
-                    out.flush()
-                    os.fsync(out.fileno())
-                return _publish(draft, target, replace)
-            finally:
-                draft.unlink(missing_ok=True)
+        return retried("write", path, partial(_write, Path(path), data, replace))
 
     def delete(self, paths: Sequence[str]) -> None:
         for path in paths:
-            with _explained("delete", path):
-                Path(path).unlink(missing_ok=True)
+            retried("delete", path, partial(Path(path).unlink, missing_ok=True))
 
 
 class _OpenedFile(Opened):
     def __init__(self, file: File) -> None:
         self._file = file
-        with _explained("read", file.path):
-            try:
-                self._source = pa.OSFile(os.fsencode(file.path))
-            except FileNotFoundError:
-                raise AccessError(
-                    f"{changed_error(file)} On a cluster, a local path must be on a disk that "
-                    "every node shares."
-                ) from None
+        try:
+            self._source = pa.OSFile(os.fsencode(file.path))
+        except FileNotFoundError:
+            raise AccessError(
+                f"{changed_error(file)} On a cluster, a local path must be on a disk that every "
+                "node shares."
+            ) from None
         self.fileno: int = self._source.fileno()
 
     def source(self) -> Any:
         return self._source
 
-    def check(self) -> None:
-        now = os.fstat(self.fileno)
+    def check(self, failure: Exception | None = None) -> None:
+        if isinstance(failure, OSError) and failure.errno in PASSING:
+            raise disk_error("read", self._file.path, failure) from None
+        now = retried("read", self._file.path, partial(os.fstat, self.fileno))
         if (now.st_size, now.st_mtime_ns) != (self._file.size, self._file.version):
             raise changed_error(self._file)
 
@@ -115,13 +104,16 @@ def _threads(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(THREADS, "feeds-disk")
 
 
-@contextmanager
-def _explained(verb: str, path: str) -> Iterator[None]:
+def _is_folder(path: str) -> bool:
+    """os.path.isdir would take a failing mount for a missing folder."""
     try:
-        yield
+        return stat.S_ISDIR(os.stat(path).st_mode)
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise AccessError(f"Cannot {verb} {path}: {reason}.") from None
+        if error.errno in PASSING:
+            raise
+    except ValueError:
+        pass
+    return False
 
 
 def _stat(path: str) -> File | None:
@@ -137,27 +129,48 @@ def _walk(
 ) -> Iterator[File]:
     if (real := os.path.realpath(folder)) in above:  # a link back to a folder that holds it
         return
-    with _explained("list", folder):
-        entries = [entry for entry in os.scandir(folder) if entry.name.startswith(start)]
-        for entry in entries:
-            if entry.is_dir():
-                if enter(inner := name + entry.name):
-                    yield from _walk(entry.path, f"{inner}/", "", enter, above | {real})
-            elif file := _stat(entry.path):
-                yield file
-            elif entry.is_symlink():  # broken: reading it fails, so its rows are not lost unseen
-                yield File(entry.path, 0, 0)
+    folders, files = retried("list", folder, partial(_entries, folder, start))
+    yield from files
+    for entry in folders:
+        if enter(inner := name + entry.name):
+            yield from _walk(entry.path, f"{inner}/", "", enter, above | {real})
+
+
+def _entries(folder: str, start: str) -> tuple[list[os.DirEntry[str]], list[File]]:
+    """The folders and the files whose names begin with `start`."""
+    folders, files = [], []
+    for entry in [entry for entry in os.scandir(folder) if entry.name.startswith(start)]:
+        if entry.is_dir():
+            folders.append(entry)
+        elif file := _stat(entry.path):
+            files.append(file)
+        elif entry.is_symlink():  # broken: reading it fails, so its rows are not lost unseen
+            files.append(File(entry.path, 0, 0))
+    return folders, files
 
 
 def _read(file: File, start: int, stop: int) -> Any:
-    opened = _OpenedFile(file)
-    try:
-        with _explained("read", file.path):
+    def once() -> Any:
+        with closing(_OpenedFile(file)) as opened:
             data = opened.source().read_at(stop - start, start)
-        opened.check()
-        return data
+            opened.check()
+            return data
+
+    return retried("read", file.path, once)
+
+
+def _write(target: Path, data: Any, replace: bool) -> bool:
+    draft = target.with_name(f".{secrets.token_hex(8)}.tmp")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with draft.open("xb") as out:
+            out.write(data)
+            out.flush()
+            os.fsync(out.fileno())
+        return _publish(draft, target, replace)
     finally:
-        opened.close()
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _publish(draft: Path, target: Path, replace: bool) -> bool:
@@ -167,6 +180,6 @@ def _publish(draft: Path, target: Path, replace: bool) -> bool:
             return True
         except OSError:  # it exists, or this file system has no hard links
             if target.exists():
-                return False
+                return target.samefile(draft)  # NFS may make the link and still report a failure
     draft.replace(target)
     return True

@@ -34,7 +34,9 @@ def full_path(given: object, call: str, *, any_scheme: bool = False) -> str:
     if not scheme:
         return os.path.abspath(os.path.expanduser(rest))
     if scheme in ("gs", "gcs"):
-        if not re.fullmatch(r"[\w.-]+", rest.partition("/")[0]):
+        bucket = rest.partition("/")[0]
+        # pyarrow takes gs://anonymous@bucket.
+        if not re.fullmatch(r"[\w.-]+", bucket.rpartition("@")[2] if any_scheme else bucket):
             raise RecipeError(f"{call}: a URL begins with a bucket's name, as in gs://bucket/data.")
         return GS + rest.rstrip("/")
     if not any_scheme:

@@ -44,7 +44,7 @@ class RemoteFile(Opened):
     def source(self) -> Any:
         return pa.PythonFile(self, "r")
 
-    def check(self) -> None:
+    def check(self, failure: Exception | None = None) -> None:
         if self._failure:
             raise self._failure
 

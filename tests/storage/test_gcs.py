@@ -2,6 +2,7 @@
 
 import datetime
 import logging
+import pickle
 import threading
 import time
 import traceback
@@ -15,8 +16,10 @@ import pytest
 
 import feeds
 from feeds import DataError, FeedWarning, RecipeError
+from feeds.core.errors import StorageError
 from feeds.core.tally import Tally
 from feeds.storage import gcs_client
+from feeds.storage.places import Stores
 from tests.gcs_emulator import ALL_FAILURES
 from tests.parquet_files import epoch, parquet_bytes, pieces, stored, write
 from tests.reading import batches
@@ -135,7 +138,7 @@ def test_a_lasting_fault_ends_at_the_deadline_and_is_no_bad_file(
         gcs.faults(fail_every=1, failures=(failure,), only="part-3.parquet"),
         pytest.warns(FeedWarning, match="Still trying"),
         pytest.raises(
-            DataError, match=rf"Gave up on gs://.*part-3\.parquet after 0\.5 s.*{reason}"
+            StorageError, match=rf"Gave up on gs://.*part-3\.parquet after 0\.5 s.*{reason}"
         ),
     ):
         feeds.read_parquet(url, storage_options=gcs.options, on_bad_file="skip")
@@ -227,7 +230,6 @@ def test_tiny_row_groups_share_a_request(gcs):
     ("status", "token", "message", "expected"),
     [
         ("401", "anon", "Anonymous caller", "401.*no credentials.*gcloud auth"),
-        ("401", Token(), "Invalid Credentials", "401.*not accepted.*gcloud auth"),
         ("403", Token(), "Denied", "403.*roles/storage.objectViewer"),
         ("400", Token(), "Bucket is a requester pays bucket", '"requester_pays": "PROJECT"'),
     ],
@@ -236,9 +238,10 @@ def test_a_refusal_says_which_and_is_not_retried(gcs, url, status, token, messag
     gcs.traffic()
     with (
         gcs.faults(fail_every=1, failures=(status,), message=message),
-        pytest.raises(DataError, match=expected),
+        pytest.raises(DataError, match=expected) as caught,
     ):
         feeds.read_parquet(url, storage_options=gcs.options | {"token": token})
+    assert not caught.value.retryable
     assert len(gcs.traffic().requests) == 1
 
 
@@ -280,3 +283,39 @@ def test_credentials_reach_no_log_error_repr_snapshot_or_state(gcs, url, tmp_pat
                 feeds.read_parquet(url, storage_options=options | {"token": token})
             texts += traceback.format_exception(caught.value)
     assert SECRET not in "".join([*texts, caplog.text])
+
+
+@pytest.mark.parametrize("token", [lambda: "anon", Token])
+def test_sources_epochs_and_tasks_share_one_client(gcs, url, monkeypatch, token):
+    made = []
+    monkeypatch.setattr("feeds.storage.gcs._clients", {})
+    monkeypatch.setattr(
+        "feeds.storage.gcs.GcsClient", lambda given: made.append(1) or gcs_client.GcsClient(given)
+    )
+    options, file = gcs.options | {"token": token()}, f"{url}/day=0/part-0.parquet"
+    for _ in range(20):
+        feed = feeds.read_parquet(file, storage_options=dict(options))
+        assert len(stored(pickle.loads(pickle.dumps(feed)))["id"]) == 200
+    assert len(made) == 1
+    feeds.read_parquet(file, storage_options=options | {"token": Token()})
+    assert len(made) == 2
+
+
+@pytest.mark.parametrize("rows", [1, 20_000])
+def test_an_object_stored_with_gzip_is_an_error_at_once(gcs, rows):
+    file = f"{gcs.bucket()}/a.parquet"
+    gcs.put(file, parquet_bytes({"x": np.random.default_rng(0).random(rows)}), gzipped=True)
+    gcs.traffic()
+    with pytest.raises(DataError, match=f"{file} is stored with Content-Encoding 'gzip'") as caught:
+        feeds.read_parquet(file, storage_options=gcs.options, on_bad_file="skip")
+    assert not caught.value.retryable
+    assert sum("alt=media" in request for request in gcs.traffic().requests) == 1
+
+
+def test_a_small_file_stored_with_gzip_is_read_whole_up_to_its_limit(gcs):
+    file, text = f"{gcs.bucket()}/vocab.json", b"[" + b"0, " * 10_000 + b"0]"
+    gcs.put(file, text, gzipped=True)
+    store = Stores(gcs.options)[file]
+    assert store.read(file, len(text)) == text
+    with pytest.raises(DataError, match="unpacks to more than the 1,000 bytes"):
+        store.read(file, 1000)

@@ -43,6 +43,11 @@ def test_another_scheme_is_refused_or_passed_on_and_never_a_local_folder(given):
     assert parent("s3://b/x") == "s3://b"
 
 
+def test_pyarrows_own_form_of_a_gcs_url_is_passed_on():
+    url = "gs://anonymous@b/run?retry_limit_seconds=5"
+    assert full_path(url, "call", any_scheme=True) == url
+
+
 @pytest.mark.parametrize("given", ["", None, 3, "gs://", "gs:///x", "a\0", "file:///a%00"])
 def test_what_is_no_place_is_refused(given):
     with pytest.raises(RecipeError, match=r"^call"):
