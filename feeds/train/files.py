@@ -1,6 +1,8 @@
 """Named values in a pair of files, NAME.json and NAME.safetensors."""
 
+import errno
 import json
+import re
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -11,6 +13,7 @@ from safetensors.torch import save_file
 
 from feeds.core.errors import StateError, nearest_names
 from feeds.core.versions import readable_version
+from feeds.storage.disk_faults import disk_error
 from feeds.train.tree import Flattener, unflatten
 
 FORMAT = "feeds checkpoint"
@@ -34,10 +37,15 @@ def write(folder: Path, name: str, values: Mapping[str, Any], **about: Any) -> N
     flat = {key: flattener.flatten(value, (key,)) for key, value in values.items()}
     notes = {key: flattener.flatten(value, (key,)) for key, value in about.items()}
     tensors = folder / f"{name}.safetensors"
-    save_file(flattener.tensors, tensors)
-    head = {"format": FORMAT, "version": VERSION, "tensors_crc32": _crc32(tensors)}
-    text = json.dumps({**head, "about": notes, "values": flat}, allow_nan=False)
-    (folder / f"{name}.json").write_text(text + "\n", encoding="ascii")
+    try:
+        save_file(flattener.tensors, tensors)
+        head = {"format": FORMAT, "version": VERSION, "tensors_crc32": _crc32(tensors)}
+        text = json.dumps({**head, "about": notes, "values": flat}, allow_nan=False)
+        (folder / f"{name}.json").write_text(text + "\n", encoding="ascii")
+    except (OSError, SafetensorError) as error:
+        if fault := _disk_fault(error):
+            raise disk_error("write", f"a checkpoint under {folder.parent}", fault) from None
+        raise
 
 
 def read(
@@ -45,11 +53,11 @@ def read(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The wanted values, and what was written about them. Errors call the folder `where`."""
     index, tensors = folder / f"{name}.json", folder / f"{name}.safetensors"
-    if not index.is_file():
-        raise StateError(
-            f"{where} has no {index.name}. Give a folder that feeds.train.checkpoint wrote."
-        )
     try:
+        if not index.is_file():
+            raise StateError(
+                f"{where} has no {index.name}. Give a folder that feeds.train.checkpoint wrote."
+            )
         saved = json.loads(index.read_bytes())
         _check_version(saved, where)
         if saved["tensors_crc32"] != _crc32(tensors):
@@ -63,9 +71,18 @@ def read(
             values = {key: restored(_named(saved["values"], key, where)) for key in wanted}
             return values, {key: restored(tree) for key, tree in saved["about"].items()}
     except _DAMAGE as error:
+        if fault := _disk_fault(error):
+            raise disk_error("read", f"the checkpoint in {where}", fault) from None
         raise StateError(
             f"The checkpoint in {where} is damaged ({error!r}). Use an earlier one."
         ) from None
+
+
+def _disk_fault(error: Exception) -> OSError | None:
+    """The system's error, if it says nothing against the files."""
+    if code := re.search(r"\(os error (\d+)\)", str(error)):  # safetensors gives only this text
+        error = OSError(int(code[1]), "")
+    return error if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT) else None
 
 
 def _check_version(saved: Any, where: str) -> None:

@@ -1,14 +1,14 @@
 """A checkpoint's folder: rank 0 writes the things, and every rank its own random state."""
 
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from feeds.core.errors import FeedError, RecipeError, StateError
+from feeds.core.errors import FeedError, FeedWarning, RecipeError, StateError
 from feeds.train import files, randomness
 
 THINGS = "checkpoint"
@@ -36,10 +36,14 @@ def load(
         try:
             _bare(thing).load_state_dict(states[name])
         except (FeedError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            if isinstance(error, FeedError) and error.retryable:
+                raise
             raise StateError(
                 f"{name!r} does not fit the checkpoint in {where}: {error}\n"
                 "To start afresh, give the run another name."
             ) from None
+        if rank is not None and isinstance(thing, torch.nn.Module):
+            _warn_of_rounding(name, _bare(thing), states[name])
     if rank is not None:
         saved, _ = files.read(folder, f"random-{rank if rank < ranks else 0}", ["random"], where)
         if rank < ranks:
@@ -57,20 +61,28 @@ def check_things(things: Mapping[str, Any], method: str) -> None:
                 "optimizer or loader itself; plain numbers go in the metrics."
             )
         fsdp = sys.modules.get("torch.distributed.fsdp")
-        if fsdp and isinstance(thing, fsdp.FullyShardedDataParallel):
+        parts = thing.modules() if isinstance(thing, torch.nn.Module) else ()
+        if fsdp and any(isinstance(part, fsdp.FullyShardedDataParallel) for part in parts):
             raise RecipeError(
                 f"{name!r} is sharded, and a checkpoint holds rank 0's state only. Save it with "
                 "torch.distributed.checkpoint and ray.train.report."
             )
 
 
-def plain(metric: Any) -> Any:
-    """Ray Train refuses tensors in metrics, and stores them as JSON."""
-    if isinstance(metric, torch.Tensor | np.ndarray | np.generic):
-        return metric.tolist()
-    if isinstance(metric, Mapping):
-        return {name: plain(value) for name, value in metric.items()}
-    return [plain(value) for value in metric] if isinstance(metric, list | tuple) else metric
+def _warn_of_rounding(name: str, model: torch.nn.Module, saved: Mapping[str, Any]) -> None:
+    """load_state_dict casts in silence, and a resumed run would then not go on exactly."""
+    for key, now in model.state_dict().items():
+        then = saved.get(key)
+        if not (isinstance(now, torch.Tensor) and isinstance(then, torch.Tensor)):
+            continue
+        if now.dtype != then.dtype and not torch.equal(then.to(now.dtype).to(then.dtype), then):
+            warnings.warn(
+                f"{name}[{key!r}] was saved as {then.dtype}, and is rounded to the model's "
+                f"{now.dtype}. Build the model as it was saved, or give the run another name.",
+                FeedWarning,
+                stacklevel=1,
+            )
+            return
 
 
 def _bare(thing: Any) -> Any:

@@ -1,6 +1,5 @@
 """Checkpoints to and from Ray Train."""
 
-import json
 import os
 import tempfile
 from collections.abc import Mapping
@@ -11,9 +10,10 @@ import ray.train
 from pyarrow.fs import FileType
 
 from feeds.core.errors import RecipeError, StateError
-from feeds.loader.making import in_ray_train
 from feeds.storage.places import full_path
 from feeds.train import folder
+from feeds.train.metrics import reportable
+from feeds.train.upload import upload
 
 
 def checkpoint(metrics: Mapping[str, Any] | None = None, **things: Any) -> None:
@@ -22,11 +22,12 @@ def checkpoint(metrics: Mapping[str, Any] | None = None, **things: Any) -> None:
     Every rank calls it after the same step. The metrics and the things are rank 0's.
     """
     folder.check_things(things, "state_dict")
-    reported = _reportable({} if metrics is None else metrics)
+    reported = reportable({} if metrics is None else metrics)
     rank, ranks = _seat("checkpoint")
     with tempfile.TemporaryDirectory(prefix="feeds-checkpoint-") as path:
         folder.save(Path(path), reported, things, rank=rank, ranks=ranks)
-        ray.train.report(reported, checkpoint=ray.train.Checkpoint.from_directory(path))
+        written = ray.train.Checkpoint.from_directory(path)
+        ray.train.report(reported, checkpoint=written, checkpoint_upload_fn=upload)
 
 
 def restore(**things: Any) -> dict[str, Any] | None:
@@ -63,19 +64,12 @@ def _load(source: Any, things: Mapping[str, Any], rank: int | None) -> dict[str,
         return folder.load(Path(path), things, where=source.path, rank=rank)
 
 
-def _reportable(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    try:
-        reported: dict[str, Any] = json.loads(json.dumps(folder.plain({**metrics})))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise RecipeError(f"The metrics must be a dict of numbers and text: {error}.") from None
-    return reported
-
-
 def _seat(call: str) -> tuple[int, int]:
-    if not in_ray_train():
+    try:
+        context = ray.train.get_context()
+        return context.get_world_rank(), context.get_world_size()
+    except (RuntimeError, DeprecationWarning):  # the latter in a Ray Tune trial
         raise RecipeError(
             f"feeds.train.{call}() works inside a Ray Train worker's training function. "
             "Elsewhere, feeds.train.load() reads a checkpoint."
-        )
-    context = ray.train.get_context()
-    return context.get_world_rank(), context.get_world_size()
+        ) from None

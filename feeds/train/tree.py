@@ -6,6 +6,7 @@ Any other value is an object with one key, its kind: `{"tuple": [0.9, 0.999]}`.
 
 import base64
 import math
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feeds.core.errors import RecipeError
+from feeds.core.errors import FeedWarning, RecipeError
 
 MAX_DEPTH = 50
 
@@ -60,9 +61,11 @@ class Flattener:
             return {"default_dict": [value.default_factory.__name__, self._items(value, path)]}
         if kind is deque:
             return {"deque": [self._each(value, path), value.maxlen]}
-        if kind in (torch.Tensor, torch.nn.Parameter) and not value.is_quantized:
-            return self._tensor(value.detach(), path)
+        if kind in (torch.Tensor, torch.nn.Parameter) and not (value.is_quantized or value.is_meta):
+            return self._tensor(value.detach().resolve_neg(), path)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcmMSU":
+            if isinstance(value, np.ndarray) and kind not in (np.ndarray, np.memmap):
+                _warn_of_change(path, kind.__name__, "a plain array, with no mask or unit")
             array = np.asarray(value)
             raw = torch.from_numpy(np.frombuffer(array.tobytes(), np.uint8).copy())
             about = [self._keep(raw, path), array.dtype.str, list(array.shape)]
@@ -80,6 +83,8 @@ class Flattener:
 
     def _tensor(self, tensor: torch.Tensor, path: tuple[Any, ...]) -> Any:
         if tensor.layout != torch.strided:
+            if tensor.layout in (torch.sparse_bsr, torch.sparse_bsc):
+                _warn_of_change(path, f"{tensor.layout} tensor", str(torch.sparse_coo))
             cells = (tensor if tensor.is_sparse else tensor.to_sparse()).coalesce()
             parts = self._each([cells.indices(), cells.values()], path)
             return {"sparse": [*parts, list(tensor.shape), str(tensor.layout)]}
@@ -113,12 +118,26 @@ def _flat_leaf(value: Any, path: tuple[Any, ...]) -> Any:
         return {"range": [value.start, value.stop, value.step]}
     if kind in (torch.dtype, torch.device):
         return {kind.__name__: str(value)}
-    where = str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
     remedy = "Have state_dict() return tensors, arrays, numbers, text and plain containers of them."
     if kind.__name__ in ("DTensor", "ShardedTensor"):
         remedy = "Save a sharded model with torch.distributed.checkpoint and ray.train.report."
     name = "quantized tensor" if getattr(value, "is_quantized", False) else kind.__name__
-    raise RecipeError(f"A checkpoint cannot hold {where}, which is a {name}. {remedy}")
+    if getattr(value, "is_meta", False):
+        name, remedy = "tensor on the meta device", "Give the model its weights first."
+    raise RecipeError(f"A checkpoint cannot hold {_where(path)}, which is a {name}. {remedy}")
+
+
+def _warn_of_change(path: tuple[Any, ...], kind: str, loaded: str) -> None:
+    warnings.warn(
+        f"{_where(path)} is a {kind}, and a checkpoint gives it back as {loaded}. Have "
+        "state_dict() return its parts as plain arrays or tensors.",
+        FeedWarning,
+        stacklevel=1,
+    )
+
+
+def _where(path: tuple[Any, ...]) -> str:
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
 def unflatten(tree: Any, tensor: Callable[[str], torch.Tensor]) -> Any:

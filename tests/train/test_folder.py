@@ -1,4 +1,5 @@
 import copy
+import errno
 import json
 import pickle
 import random
@@ -12,12 +13,15 @@ import ray.train
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 import feeds
-from feeds.train import folder
+from feeds.core.errors import StorageError
+from feeds.train import files, folder
+from feeds.train.metrics import reportable
 from feeds.train.tree import Flattener, unflatten
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "checkpoint-v1"
@@ -236,7 +240,78 @@ def test_wrong_calls_say_what_to_do(tmp_path):
 
 def test_tensors_in_metrics_become_numbers():
     loss = torch.tensor(0.5, requires_grad=True)
-    assert folder.plain({"loss": loss, "by": [np.int64(2)]}) == {"loss": 0.5, "by": [2]}
+    assert reportable({"loss": loss, "by": [np.int64(2)]}) == {"loss": 0.5, "by": [2]}
+
+
+def test_keys_of_metrics_do_not_change_or_merge_in_silence():
+    with pytest.warns(feeds.FeedWarning, match=r"keys of metrics\['recall'\].*str\(key\)"):
+        assert reportable({"recall": {0: 0.5}}) == {"recall": {"0": 0.5}}
+    with pytest.raises(feeds.RecipeError, match="two keys of metrics are the same"):
+        reportable({1: 0.5, "1": 0.25})
+
+
+def test_a_negated_view_keeps_its_sign(tmp_path):
+    z = torch.tensor([1 + 2j])
+    save(tmp_path, thing=Holder([z.imag, z.conj().imag]))
+    feeds.train.load(tmp_path, thing=(loaded := Holder()))
+    assert [part.item() for part in loaded.state] == [2, -2]
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "make", [lambda: np.ma.masked_equal([1, 2], 2), lambda: torch.eye(2).to_sparse_bsr((1, 1))]
+)
+def test_a_value_that_comes_back_as_another_kind_is_warned_of(tmp_path, make):
+    with pytest.warns(feeds.FeedWarning, match=r"thing\['x'\] is a .* gives it back as"):
+        save(tmp_path, thing=Holder({"x": make()}))
+
+
+def test_a_model_without_weights_is_refused(tmp_path):
+    with pytest.raises(feeds.RecipeError, match=r"model\['weight'\].*meta device"):
+        save(tmp_path, model=nn.Linear(2, 2, device="meta"))
+
+
+@pytest.mark.filterwarnings("error::feeds.FeedWarning")
+def test_resuming_into_a_narrower_model_is_warned_of(tmp_path):
+    save(tmp_path, model=nn.Linear(9, 9))
+    folder.load(tmp_path, {"model": nn.Linear(9, 9).double()}, where="here", rank=0)
+    with pytest.warns(feeds.FeedWarning, match=r"model\['weight'\] was saved as torch.float32"):
+        folder.load(tmp_path, {"model": nn.Linear(9, 9).bfloat16()}, where="here", rank=0)
+
+
+def failing(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+def test_a_storage_fault_is_not_taken_for_a_bad_checkpoint(tmp_path, monkeypatch):
+    save(tmp_path, loader=(loader := Holder()))
+    loader.load_state_dict = failing(StorageError("Gave up"))
+    with pytest.raises(StorageError, match="Gave up"):
+        feeds.train.load(tmp_path, loader=loader)
+    monkeypatch.setattr(Path, "read_bytes", failing(OSError(errno.ESTALE, "")))
+    with pytest.raises(StorageError, match="Cannot read the checkpoint"):
+        feeds.train.load(tmp_path)
+
+
+def test_a_full_disk_is_named_as_such(tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "write_text", failing(OSError(errno.ENOSPC, "")))
+    with pytest.raises(StorageError, match=r"No space left on device\. Free some space"):
+        save(tmp_path)
+    full = SafetensorError("Error while serializing: I/O error: No space left (os error 28)")
+    monkeypatch.setattr(files, "save_file", failing(full))
+    with pytest.raises(StorageError, match=r"No space left on device\. Free some space"):
+        save(tmp_path)
+
+
+def test_a_tune_trial_is_no_train_worker(monkeypatch):
+    monkeypatch.setattr("ray.tune.trainable.trainable_fn_utils._in_tune_session", lambda: True)
+    with pytest.raises(DeprecationWarning):
+        ray.train.get_context()
+    with pytest.raises(feeds.RecipeError, match="inside a Ray Train worker"):
+        feeds.train.restore()
 
 
 def test_the_sample_of_version_1_loads():
