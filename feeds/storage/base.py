@@ -22,9 +22,6 @@ class AccessError(DataError):
     """The bytes cannot be had, and waiting will not help. It says nothing against the file."""
 
 
-StorageError = AccessError  # as formats/parquet/listing.py calls it
-
-
 def changed_error(file: File) -> AccessError:
     return AccessError(
         f"{file.path} was replaced, changed or deleted after the feed was opened. Leave files as "
