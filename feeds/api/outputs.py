@@ -15,6 +15,7 @@ from feeds.runtime.options import Options
 if TYPE_CHECKING:
     import ray.data
 
+    from feeds.loader.dataloader import FeedDataLoader
     from feeds.loader.loader import Loader
     from feeds.stages.fitted.categories import Categories
     from feeds.stages.fitted.scaler import Scaler
@@ -42,12 +43,15 @@ class Outputs:
         prefetch_bytes: int | None = None,
         pools_ahead: int | None = None,
         timeout: float | None = None,
+        group: Any = None,
+        restart: bool = False,
     ) -> "Loader":
-        """Inside Ray Train, this rank's batches on its device; elsewhere, all batches.
+        """This rank's batches, in Ray Train or a torch.distributed `group`; elsewhere, all batches.
 
         Every rank must make the call, unless `distributed=False`. `local=True` needs no Ray.
         `prefetch` and `prefetch_bytes` cap the batches that wait on the device, `pools_ahead` the
-        pools in the object store, and `timeout` the seconds to wait for a CPU.
+        pools in the object store, and `timeout` the seconds to wait for a CPU. With `restart`,
+        every loop starts its epoch again.
         """
         from feeds.loader.making import make_loader
 
@@ -61,8 +65,19 @@ class Outputs:
             sparse=sparse,
             local=local,
             timeout=timeout,
+            restart=restart,
         )
-        return make_loader(self._recipe, options, distributed=distributed)
+        return make_loader(self._recipe, options, distributed=distributed, group=group)
+
+    def dataloader(self, **loader_options: Any) -> "FeedDataLoader":
+        """A torch DataLoader with a state, for torchrun, Lightning, Accelerate and the Trainer.
+
+        It takes this rank's share of the default process group, or of `group`. Each loop is a new
+        pass, unless a state was just loaded.
+        """
+        from feeds.loader.dataloader import make_dataloader
+
+        return make_dataloader(self._recipe, **loader_options)
 
     def shards(
         self, n: int, *, ranks_per_node: int | None = None, **loader_options: Any
@@ -74,7 +89,7 @@ class Outputs:
         from feeds.loader.making import make_shards
 
         if ranks_per_node is not None:
-            whole_number("ranks_per_node", ranks_per_node)
+            ranks_per_node = whole_number("ranks_per_node", ranks_per_node)
         ranks = whole_number("The number of shards", n)
         return make_shards(self._recipe, Options(**loader_options), ranks, ranks_per_node)
 

@@ -1,14 +1,16 @@
 """The cursor that a training loop holds."""
 
 import atexit
+import math
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from operator import length_hint
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from feeds.core.errors import FeedError, StateError, whole_number
+from feeds.core.errors import FeedError, StateError, flag, whole_number
+from feeds.loader import frameworks, ranks
 from feeds.loader.batches import BatchMaker
 from feeds.loader.conveyor import Conveyor
 from feeds.loader.devices import parse_device, target_for
@@ -47,6 +49,12 @@ def _stop_all() -> None:
         running.server.close_at_exit()
 
 
+class _Loop:
+    """With `restart`, a loop within another starts the epoch again, and the outer one goes on."""
+
+    parked_at: Cursor | None = None
+
+
 class Loader:
     """One rank's batches. `Feed.loader` and `Feed.shards` make it.
 
@@ -60,6 +68,9 @@ class Loader:
         self._identity = states.Identity(delivery.recipe)
         self._layout = delivery.recipe.default_layout()
         self._cursor = Cursor()
+        self._moves = 0
+        self._is_spent = False  # the state that was loaded is from the end of `repeat`
+        self._latest_loop = _Loop()
         self._global_rows = 0
         # The group in use. A step only moves its iterator; `_settle` works out what that means.
         self._steps: Steps | None = None
@@ -72,16 +83,36 @@ class Loader:
         self._meter = Meter(None if options.local else tags)
 
     def __iter__(self) -> Iterator[Any]:
-        epochs = self._delivery.recipe.epochs
+        ranks.refuse_dataloader_worker(self._rank, self._delivery.seating.ranks)
+        frameworks.refuse_second_sharding(self._delivery.seating.ranks)
+        loop = _Loop()
+        if self._options.restart:
+            self._restart(loop)
+        elif self._is_spent:
+            self._is_spent = False
+            return
+        end = self._end_of_loop()
         while True:
             steps = self._steps if self._steps and length_hint(self._batches) else self._fetch()
+            moves = self._moves
             yield from self._batches
-            if steps.ends_epoch and epochs and steps.cursors[0, 0] % epochs == 0:
+            if loop.parked_at is not None:
+                self._take_over(loop)
+                self._move(loop.parked_at)
+                loop.parked_at, moves = None, self._moves
+            if steps.ends_epoch and steps.cursors[0, 0] >= end:
                 return
+            if moves != self._moves:
+                end = self._end_of_loop()
+            elif self._steps is not steps and self.epoch >= end:
+                return  # a loop within this one took the epoch's last batch
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise frameworks.not_a_dataset()
 
     def __len__(self) -> int:
         """The steps in an epoch."""
-        recipe, ranks = self._delivery.recipe, self._delivery.seating.ranks
+        recipe, count = self._delivery.recipe, self._delivery.seating.ranks
         assert recipe.batching
         if hider := str(recipe.batching) if recipe.batching.bucket else recipe.count_hidden_by():
             raise TypeError(
@@ -91,8 +122,8 @@ class Loader:
         rows = rows_without_pass(recipe, self._layout, self.epoch)
         if rows is None:
             rows = self._open().server.rows(self._layout, self.epoch)
-        step = recipe.batching.units_per_step(ranks)
-        return steps_in_epoch(rows, step, ranks, recipe.batching.tail)
+        step = recipe.batching.units_per_step(count)
+        return steps_in_epoch(rows, step, count, recipe.batching.tail)
 
     def __bool__(self) -> bool:
         return True
@@ -110,11 +141,13 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Moves to the start of `epoch`, unless that is the current one."""
+        self._is_spent = False
         if (epoch := whole_number("epoch", epoch, least=0)) != self.epoch:
             self._move(Cursor(epoch))
 
     def reset(self) -> None:
         """Moves back to the start of the current epoch."""
+        self._is_spent = False
         self._move(Cursor(self.epoch))
 
     def state_dict(self) -> dict[str, Any]:
@@ -126,6 +159,7 @@ class Loader:
 
         With `strict=False`, a state from other data or another recipe starts its epoch again.
         """
+        strict = flag("strict", strict)
         cursor, layout, difference = states.from_state(state, self._identity)
         if difference and strict:
             raise StateError(
@@ -138,6 +172,7 @@ class Loader:
             self._pause()
             self._layout = layout
         self._move(cursor)
+        self._is_spent = self._delivery.recipe.epochs != 1 and self._has_ended()
 
     def stats(self) -> dict[str, Any]:
         """Figures since the loader was made.
@@ -163,15 +198,35 @@ class Loader:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Loader, (self._delivery, self._rank, self._serve), self.state_dict()
+        state = self.state_dict(), self._is_spent
+        return Loader, (self._delivery, self._rank, self._serve), state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.load_state_dict(state)
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        self.load_state_dict(state[0])
+        self._is_spent = state[1]
 
     def __repr__(self) -> str:
         epoch, row = self.epoch, self._position().row
-        ranks = self._delivery.seating.ranks
-        return f"<feeds.Loader: rank {self._rank} of {ranks}, epoch {epoch}, row {row:,}>"
+        count = self._delivery.seating.ranks
+        return f"<feeds.Loader: rank {self._rank} of {count}, epoch {epoch}, row {row:,}>"
+
+    def _end_of_loop(self) -> float:
+        """The first epoch that a loop from here does not reach."""
+        epochs = self._delivery.recipe.epochs
+        return (self.epoch // epochs + 1) * epochs if epochs else math.inf
+
+    def _has_ended(self) -> bool:
+        """Whether the cursor stands where a loop ends."""
+        epochs, cursor = self._delivery.recipe.epochs, self._position()
+        return bool(epochs and cursor.epoch and not cursor.epoch % epochs and not cursor.row)
+
+    def _restart(self, loop: _Loop) -> None:
+        self._take_over(loop)
+        self._move(Cursor(self.epoch - self.epoch % (self._delivery.recipe.epochs or 1)))
+
+    def _take_over(self, loop: _Loop) -> None:
+        self._latest_loop.parked_at = self._position()
+        self._latest_loop = loop
 
     def _open(self) -> _Running:
         if self._running is None:
@@ -208,6 +263,7 @@ class Loader:
         if cursor != self._position():
             self._pause()
             self._cursor = cursor
+            self._moves += 1
 
     def _pause(self) -> None:
         self._position()

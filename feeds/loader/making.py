@@ -1,85 +1,100 @@
-"""Loaders for where they are asked for: alone, as shards, or on a Ray Train worker."""
+"""Loaders for where they are asked for: alone, as shards, or as one of several ranks."""
 
-import itertools
-import sys
+import contextlib
+import hashlib
+import json
 import uuid
-import warnings
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from feeds.core.errors import FeedWarning, RecipeError
+from feeds.core.errors import RecipeError, flag
 from feeds.core.schema import require_columns
+from feeds.loader import ranks
 from feeds.loader.devices import parse_device
 from feeds.loader.loader import Loader
+from feeds.loader.ranks import Peers
+from feeds.loader.ranks import in_ray_train as in_ray_train
 from feeds.order.dealing import Seating
 from feeds.planner.runner import default_timeout
 from feeds.recipe.cautions import warnings_about
+from feeds.recipe.describe import describe
 from feeds.recipe.recipe import Recipe, check_batch_schema
+from feeds.recipe.state import Identity
 from feeds.runtime.options import Options
 from feeds.runtime.server import Delivery, LocalServer, Server
 from feeds.stages.select import Select
 from feeds.tasks.chain import Chain
 
-_calls: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
 
-
-def make_loader(recipe: Recipe, options: Options, *, distributed: bool) -> Loader:
-    rank, seating, name = 0, Seating(1, 1), uuid.uuid4().hex
-    if in_ray_train():
-        import ray.train.torch
-
-        if options.device is None:
-            options = replace(options, device=ray.train.torch.get_device())
-        if distributed and ray.train.get_context().get_world_size() > 1:
-            rank, seating, name = _seat_in_ray_train()
-    loader = _loader(make_delivery(recipe, options, seating), rank, name, None)
+def make_loader(recipe: Recipe, options: Options, *, distributed: bool, group: Any) -> Loader:
+    ranks.check_group(group, distributed=(distributed := flag("distributed", distributed)))
+    peers = ranks.find_peers(group) if distributed else Peers()
+    if distributed and not peers.run:
+        ranks.warn_if_among_several("To divide them, use feed.dataloader(), or loader(group=...).")
+    call = ranks.next_call(f"loader-of-{peers.ranks}") if peers.run else ""
+    loader = loader_among(recipe, on_workers_device(options), peers, call, group is not None)
+    warn_about(recipe)
     loader._open()  # the dealer boots while the caller builds its model
     return loader
 
 
+def on_workers_device(options: Options) -> Options:
+    if options.device is not None or not in_ray_train():
+        return options
+    import ray.train.torch
+
+    return replace(options, device=ray.train.torch.get_device())
+
+
+def loader_among(
+    recipe: Recipe, options: Options, peers: Peers, call: str, calls_alone: bool
+) -> Loader:
+    """`call` is equal for the loaders that belong together."""
+    seating = Seating(peers.ranks, peers.per_node, calls_alone)
+    delivery = _delivery(recipe, options, seating, peers.world_size)
+    if peers.group and peers.ranks > 1:
+        _require_one_feed(recipe, peers, call)
+    if options.local:
+        return Loader(delivery, peers.rank, partial(LocalServer, delivery))
+    name = f"{peers.run}-{call}" if peers.world_size > 1 else uuid.uuid4().hex
+    if peers.ranks < peers.world_size:
+        name += ranks.agreed(f"read {peers.group} {call}", f"-{_whole_digest(delivery)}")
+    serve = partial(_dealer_client, delivery, name, peers.world_rank, None, bool(peers.group))
+    return Loader(delivery, peers.rank, serve)
+
+
 def make_shards(
-    recipe: Recipe, options: Options, ranks: int, ranks_per_node: int | None
+    recipe: Recipe, options: Options, count: int, ranks_per_node: int | None
 ) -> list[Loader]:
-    address = None
-    if not options.local:
-        import ray
+    if options.local:
+        seating = Seating(count, min(ranks_per_node or count, count))
+        delivery = make_delivery(recipe, options, seating)
+        return [Loader(delivery, rank, partial(LocalServer, delivery)) for rank in range(count)]
+    import ray
 
-        from feeds.runtime.ray import cluster
+    from feeds.runtime.ray import cluster
 
-        cluster.connect()
-        address = ray.get_runtime_context().gcs_address
-        ranks_per_node = ranks_per_node or (1 if len(cluster.live_nodes()) > 1 else None)
-    delivery = make_delivery(recipe, options, Seating(ranks, min(ranks_per_node or ranks, ranks)))
-    name = uuid.uuid4().hex
-    return [_loader(delivery, rank, name, address) for rank in range(ranks)]
-
-
-def in_ray_train() -> bool:
-    if (train := sys.modules.get("ray.train")) is None:
-        return False
-    try:
-        train.get_context().get_world_rank()
-    except RuntimeError:
-        return False
-    return True
+    cluster.connect()
+    ranks_per_node = ranks_per_node or (1 if len(cluster.live_nodes()) > 1 else count)
+    delivery = make_delivery(recipe, options, Seating(count, min(ranks_per_node, count)))
+    serve = partial(_dealer_client, delivery, uuid.uuid4().hex)
+    address = ray.get_runtime_context().gcs_address
+    return [Loader(delivery, rank, partial(serve, rank, address)) for rank in range(count)]
 
 
-def _seat_in_ray_train() -> tuple[int, Seating, str]:
-    import ray.train
-
-    context, runtime = ray.train.get_context(), ray.get_runtime_context()
-    ranks = context.get_world_size()
-    # Every start of the workers has its own placement group, and so its own dealers.
-    group = f"{context.get_experiment_name()}-{runtime.get_placement_group_id()}"
-    seating = Seating(ranks, context.get_local_world_size())
-    return context.get_world_rank(), seating, f"{group}-{next(_calls[group])}"
+def make_delivery(recipe: Recipe, options: Options, seating: Seating) -> Delivery:
+    delivery = _delivery(recipe, options, seating, seating.ranks)
+    warn_about(recipe)
+    return delivery
 
 
-def make_delivery(
-    recipe: Recipe, options: Options, seating: Seating, members: int | None = None
-) -> Delivery:
+def warn_about(recipe: Recipe) -> None:
+    for message in warnings_about(recipe):
+        ranks.warn(message)
+
+
+def _delivery(recipe: Recipe, options: Options, seating: Seating, members: int) -> Delivery:
     if (batching := recipe.batching) is None:
         raise RecipeError("The feed has no batch size. Add .batch(size) before making a loader.")
     if batching.global_size and batching.global_size < seating.ranks:
@@ -95,11 +110,7 @@ def make_delivery(
         recipe = _only_what_is_yielded(recipe, options.as_tuple)
     Chain(recipe.source.schema, recipe.steps, None)  # raises if a column in use cannot be read
     options = replace(options, timeout=options.timeout or default_timeout())
-    for message in warnings_about(recipe):
-        warnings.warn(message, FeedWarning, stacklevel=4)
-    return Delivery(
-        recipe=recipe, seating=seating, options=options, members=members or seating.ranks
-    )
+    return Delivery(recipe=recipe, seating=seating, options=options, members=members)
 
 
 def _only_what_is_yielded(recipe: Recipe, names: tuple[str, ...]) -> Recipe:
@@ -111,15 +122,39 @@ def _only_what_is_yielded(recipe: Recipe, names: tuple[str, ...]) -> Recipe:
     return recipe.then(Select(kept)) if kept else recipe
 
 
-def _loader(delivery: Delivery, rank: int, name: str, address: str | None) -> Loader:
-    if delivery.options.local:
-        return Loader(delivery, rank, partial(LocalServer, delivery))
-    return Loader(delivery, rank, partial(_dealer_client, delivery, name, rank, address))
+def _require_one_feed(recipe: Recipe, peers: Peers, call: str) -> None:
+    """Ranks that divide different orders would lose and repeat rows, and no dealer may see it."""
+    identity = Identity(recipe)
+    mine = json.dumps([identity.data, identity.recipe])
+    if difference := identity.difference(*json.loads(ranks.agreed(f"{peers.group} {call}", mine))):
+        raise RecipeError(
+            f"Another rank made its loader from {difference} Build the same feed on every rank, "
+            "with the same seed, and make the loaders in the same order."
+        )
 
 
-def _dealer_client(delivery: Delivery, name: str, rank: int, address: str | None) -> Server:
+def _whole_digest(delivery: Delivery) -> str:
+    """Two groups share a read only if this shows that they asked for the same rows and columns."""
+    from ray import cloudpickle
+
+    recipe = delivery.recipe
+    known = [describe(recipe), Identity(recipe).data, delivery.options.expand_late]
+    stages = [recipe.stages, *(reading.stages for _, reading in recipe.sources())]
+    with contextlib.suppress(Exception):  # the dealer's client says what cannot be pickled
+        return hashlib.sha256(repr(known).encode() + cloudpickle.dumps(stages)).hexdigest()[:16]
+    return uuid.uuid4().hex
+
+
+def _dealer_client(
+    delivery: Delivery, name: str, member: int, address: str | None, in_group: bool = False
+) -> Server:
+    import ray
+
     from feeds.runtime.ray import cluster
     from feeds.runtime.ray.client import DealerClient
 
     cluster.connect(address)
-    return DealerClient(delivery, name, rank)
+    if in_group and ranks.default_group():
+        # Ranks may know one head by different addresses.
+        ranks.warn_if_on_separate_rays(ray.get_runtime_context().get_session_name())
+    return DealerClient(delivery, name, member)

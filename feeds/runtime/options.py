@@ -23,6 +23,7 @@ class Options:
     expand_late: bool = True
     sparse: bool = False
     local: bool = False
+    restart: bool = False
     timeout: float | None = None
 
     def __post_init__(self) -> None:
@@ -32,7 +33,7 @@ class Options:
         for name in ("prefetch", "prefetch_bytes", "pools_ahead"):
             if (value := getattr(self, name)) is not None:
                 checked[name] = whole_number(name, value, least=0 if name == "prefetch" else 1)
-        for name in ("expand_late", "sparse", "local"):
+        for name in ("expand_late", "sparse", "local", "restart"):
             checked[name] = flag(name, getattr(self, name))
         timeout: object = self.timeout
         if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):

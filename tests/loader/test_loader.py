@@ -229,3 +229,51 @@ def test_a_closed_loader_lets_go_of_its_slabs_without_the_collector(fails):
         assert blocks() == before
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("is_in_loop", [True, False])
+def test_a_state_from_the_end_of_repeat_has_no_steps_left(is_in_loop):
+    feed = ids(4).batch(2).repeat(3)
+    loader, resumed = feed.loader(local=True), feed.loader(local=True)
+    assert len(values(islice(loader, 6) if is_in_loop else loader)) == 6
+    resumed.load_state_dict(loader.state_dict())
+    assert values(pickle.loads(pickle.dumps(resumed))) == values(resumed) == []
+    assert len(values(pickle.loads(pickle.dumps(loader)))) == len(values(resumed)) == 6
+
+
+@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize("looks", [1, 2])
+def test_a_loop_ends_with_its_epoch_when_a_look_inside_it_takes_the_last_batch(times, looks):
+    loader, seen = ids(6).batch(2).repeat(times).loader(local=True), []
+    for batch in loader:
+        seen += batch["id"].tolist()
+        if len(seen) == 6 * times - 2:
+            assert [next(iter(loader))["id"][0] for _ in range(looks)] == [4, 0][:looks]
+    assert seen == ([0, 1, 2, 3, 4, 5] * times)[:-2]
+
+
+def test_with_restart_every_loop_starts_its_epoch_again():
+    feed = ids(12).shuffle().batch(3)
+    plain, loader = feed.loader(local=True), feed.loader(local=True, restart=True)
+    first, second = values(plain), values(plain)
+    assert values(islice(loader, 2)) == values(islice(loader, 2)) == first[:2]
+    assert [values(loader), values(loader)] == [first, second]
+
+
+def test_with_restart_a_look_inside_a_loop_leaves_the_loop_alone():
+    loader = ids(6).batch(2).loader(local=True, restart=True)
+    seen = [(batch["id"].tolist(), next(iter(loader))["id"].tolist()) for batch in loader]
+    assert seen == [([0, 1], [0, 1]), ([2, 3], [0, 1]), ([4, 5], [0, 1])]
+
+
+@pytest.mark.parametrize("call", ["loader", "dataloader"])
+@pytest.mark.parametrize("name", ["local", "distributed", "restart", "sparse", "expand_late"])
+def test_text_is_no_flag(call, name):
+    with pytest.raises(feeds.RecipeError, match=f"{name} must be True or False, not 'false'"):
+        getattr(ids().batch(2), call)(**{"local": True, name: "false"})
+
+
+def test_text_is_no_flag_for_a_state():
+    loader = ids().batch(2).loader(local=True)
+    with pytest.raises(feeds.RecipeError, match="strict must be True or False"):
+        loader.load_state_dict(loader.state_dict(), strict="no")
