@@ -59,8 +59,8 @@ def table(path, ids, dimension=None, duplicates=False, **columns):
     return uri
 
 
-def consolidate(uri):
-    tiledb.consolidate(uri, config=tiledb.Config({"sm.mem.total_budget": 2**24}))
+def consolidate(uri, settings=None):
+    tiledb.consolidate(uri, config=tiledb.Config({"sm.mem.total_budget": 2**24} | (settings or {})))
 
 
 def objects(*rows):
@@ -76,6 +76,10 @@ def columns(feed, **options):
 
 def manifest(feed):
     return feed._recipe.source.manifest
+
+
+def checksum(feed):
+    return feed._recipe.source.checksum([0])
 
 
 def remarks(feed):

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from os import PathLike
 from typing import Any, Literal
 
 from feeds.api.feed import Feed
 from feeds.core.errors import RecipeError, nearest_names, whole_number
 from feeds.core.schema import column_names
-from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.address import Address, twice
 from feeds.formats.tiledb.source import Extent, TileDBSource
 from feeds.formats.tiledb.version import milliseconds
 from feeds.recipe.recipe import Recipe
+from feeds.storage.base import AccessError
 
 Uri = str | PathLike[str]
 Shape = Sequence[int | None] | Literal["cells"]
@@ -36,13 +38,14 @@ def read_tiledb(
         if not uri or not all(isinstance(name, str) and name for name in uri):
             raise RecipeError(f"read_tiledb joins {{name: uri}}, not {uri!r}.")
         uris = dict(uri.items())
-    source = TileDBSource(
+    opening = partial(
+        TileDBSource,
         {name: Address.of(one, config, "read_tiledb") for name, one in uris.items()},
         _shapes(shape, list(uris)),
         None if columns is None else column_names(columns, "read_tiledb"),
         milliseconds(timestamp, "read_tiledb"),
     )
-    return Feed(Recipe(source))
+    return Feed(Recipe(twice(opening, AccessError)))
 
 
 def _shapes(shape: object, names: list[str | None]) -> dict[str | None, Extent]:

@@ -2,15 +2,17 @@
 
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from functools import partial
 from os import PathLike
 from typing import Any
 
 from feeds.api.feed import Feed
 from feeds.core.schema import column_names
-from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.address import Address, twice
 from feeds.formats.tiledb.raster import CALL, RasterSource
 from feeds.formats.tiledb.version import milliseconds
 from feeds.recipe.recipe import Recipe
+from feeds.storage.base import AccessError
 from feeds.windows.sliding import SlidingWindow, require_window
 
 
@@ -27,10 +29,11 @@ def read_tiledb_windows(
     `window_origin` is its offset from the corner of what was written. Neighbouring windows are read
     together and come together, so the order is not that of `window.slice`.
     """
-    source = RasterSource(
+    opening = partial(
+        RasterSource,
         Address.of(uri, config, CALL),
         require_window(window, CALL),
         None if columns is None else column_names(columns, CALL),
         milliseconds(timestamp, CALL),
     )
-    return Feed(Recipe(source))
+    return Feed(Recipe(twice(opening, AccessError)))

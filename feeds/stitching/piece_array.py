@@ -23,9 +23,10 @@ from feeds.core.versions import readable_version
 from feeds.formats.tiledb import native
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.buffers import CellType, read_sparse
-from feeds.formats.tiledb.fragments import digest
+from feeds.formats.tiledb.fragments import digest, stamps
 from feeds.formats.tiledb.native import RawBuffers
 from feeds.formats.tiledb.stitched import DESCRIPTION_KEY
+from feeds.formats.tiledb.version import now
 from feeds.order.arrays import Array, offsets_of
 
 FORMAT = 1
@@ -121,6 +122,11 @@ class PieceArray:
                 )
         return seen
 
+    def idle_hours(self) -> float:
+        """How long ago the last piece was added."""
+        added = [end for _, end in stamps(self.address.names_in("__commits"))]
+        return (now() - max(added)) / 3_600_000 if added else 0
+
     def read(self, array: Any, numbers: Array, sizes: Array) -> list[Array]:
         """The bytes of the pieces with these ascending numbers, which should be `sizes` long."""
         runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
@@ -141,8 +147,9 @@ class PieceArray:
 
     def remove(self) -> None:
         """What an interruption leaves holds no pieces, and is in no later Stitcher's way."""
-        if not self.descriptions():
+        if self.address.kind() != "array":
             return
+        self.descriptions()  # refuses any other array
         uri, files = self.address.uri, self.address.files()
         with self.address.errors("remove"):
             if not self.address.is_remote:
@@ -152,7 +159,7 @@ class PieceArray:
                     files.remove_dir(folder)
 
     def _create_at(self, uri: str, description: Description, capacity: int) -> None:
-        context = self.address.context()
+        context = self.address.for_bookkeeping().context()
         number = tiledb.Dim("piece", (0, LAST), tile=NUMBERS_AT_A_TIME, dtype="int64", ctx=context)
         cells = tiledb.Attr("cells", dtype="uint8", var=True, ctx=context)
         domain = tiledb.Domain(number, ctx=context)

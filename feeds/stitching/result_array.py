@@ -14,6 +14,7 @@ import tiledb
 
 from feeds.core.errors import DataError
 from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.replacing import occupant, replacing, whole_array
 from feeds.formats.tiledb.stitched import BEGUN_KEY, is_half_stitched
 from feeds.order.arrays import Array
 from feeds.order.windows import Box, Grid
@@ -21,7 +22,6 @@ from feeds.stitching.piece_array import FORMAT, LAST, Description, describe
 
 TILE_CELLS = 1 << 16
 BLOCK_CELLS = 1 << 23
-_OWN_FOLDERS = {"__commits", "__fragment_meta", "__fragments", "__labels", "__meta", "__schema"}
 
 
 @dataclass(frozen=True)
@@ -30,17 +30,13 @@ class ResultArray:
 
     def exists(self) -> bool:
         """Whether there is an array, other than an interrupted result. Other things are errors."""
-        address = self.address
-        if (kind := address.kind()) == "array":
-            return not self._is_interrupted()
-        with address.errors("open"):
-            is_file = address.files().is_file(address.uri)
-        if kind or is_file or set(address.names_in()) - _OWN_FOLDERS:
+        found = occupant(self.address)
+        if found == "other files":
             raise DataError(
-                f"Stitcher: {address.uri} holds something that is not an array, and only an array "
-                "is ever overwritten. Give another out=, or remove it."
+                f"Stitcher: {self.address.uri} holds something that is not an array, and only an "
+                "array is ever overwritten. Give another out=, or remove it."
             )
-        return False
+        return found == "an array" and not self._is_interrupted()
 
     def write(
         self, grid: Grid, dtype: str, cells_of: Callable[[Box], Array], description: Description
@@ -50,31 +46,26 @@ class ResultArray:
         shape, ones = grid.shape, [1] * len(grid.axes)
         tile = _doubled(ones, shape, ones, TILE_CELLS)
         block = _doubled(tile, shape, [axis.size for axis in grid.axes], BLOCK_CELLS)
-        uri, context = self.address.uri, self.address.context()
-        with self.address.errors("write"):
-            self._remove()
-            tiledb.Array.create(uri, _schema(shape, tile, dtype, context), ctx=context)
-            with tiledb.open(uri, "w", ctx=context) as array:
+        with replacing(self.address) as place, place.errors("write"):
+            books = place.for_bookkeeping()
+            context = books.context()
+            tiledb.Array.create(place.uri, _schema(shape, tile, dtype, context), ctx=context)
+            with books.open("w") as array:
                 array.meta[BEGUN_KEY] = FORMAT
-            with tiledb.open(uri, "w", ctx=context) as array:
+            with place.open("w") as array:
                 for box in _boxes(shape, block):
                     where = tuple(slice(*span) for span in box)
                     array[where] = cells_of(box).astype(dtype, copy=False)
+            with books.open("w") as array:
                 describe(array, description)
 
     def _is_interrupted(self) -> bool:
-        uri, context = self.address.uri, self.address.context()
-        with self.address.errors(), tiledb.open(uri, ctx=context, timestamp=LAST) as array:
+        """Releases that put no mark in the folder leave only these signs."""
+        address = whole_array(self.address)
+        with address.errors(), address.open(timestamp=LAST) as array:
             keys, schema = list(array.meta.keys()), array.schema
             is_ours = schema.domain.has_dim("axis_0") and schema.has_attr("data")
             return is_half_stitched(keys) or (is_ours and not keys and not array.nonempty_domain())
-
-    def _remove(self) -> None:
-        files = self.address.files()
-        # The schema first: without it, what is left is never read as an array.
-        for folder in (f"{self.address.uri}/__schema", self.address.uri):
-            if files.is_dir(folder):
-                files.remove_dir(folder)
 
 
 def _doubled(

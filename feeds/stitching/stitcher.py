@@ -65,6 +65,7 @@ class Stitcher:
             raise RecipeError("Stitcher: config= and overwrite= need out=, the array to write.")
         else:
             self._stitch = _MemoryStitch(pattern)
+        sliding.warn_of_gaps(window, pattern, "Stitcher")
 
     def add(self, pieces: Iterable[Any], origins: Any) -> None:
         """Takes a batch of pieces and their `window_origin`. With `out`, they are then stored."""

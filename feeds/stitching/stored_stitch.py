@@ -1,23 +1,28 @@
 """Stitching into TileDB: pieces are stored as they come, and blended block by block at the end."""
 
+import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from feeds.core.errors import DataError, RecipeError, StateError
-from feeds.formats.tiledb.address import Address
+from feeds.core.errors import DataError, FeedWarning, RecipeError, StateError
+from feeds.formats.tiledb.address import Address, twice
+from feeds.formats.tiledb.replacing import whole_array
 from feeds.order.arrays import Array
 from feeds.order.windows import Box, Grid, piece_ends
 from feeds.stitching import piece_array
 from feeds.stitching.piece_array import Description, PieceArray
 from feeds.stitching.result_array import ResultArray
+from feeds.storage.base import AccessError
 from feeds.windows import arrays
 from feeds.windows.canvas import Canvas, Pattern, require_dtype
 from feeds.windows.sliding import SlidingWindow
 
 READ_BYTES = 16 << 20
 SMALL_PIECE_CELLS = 1 << 12  # smaller pieces share a tile while they wait
+ABANDONED_HOURS = 2  # a restart, or a writer that starts late, comes sooner
 DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
 
 
@@ -40,7 +45,14 @@ class StoredStitch:
                 'window, or edge="constant", "mirror" or "partial".'
             )
         self._is_finished()  # refuses to replace something, before any work is spent
-        self._stored_description()
+        if self._stored_description() and (hours := self._pieces.idle_hours()) >= ABANDONED_HOURS:
+            warnings.warn(
+                f"{self._pieces.address.uri} holds pieces that were last added to {hours:,.0f} "
+                "hours ago, and they count until they are added again. If they are from an "
+                "abandoned run, delete that folder.",
+                FeedWarning,
+                stacklevel=3,
+            )
 
     def add(self, pieces: list[Any], origins: Array, numbers: Array) -> None:
         pieces = [arrays.to_numpy(piece) for piece in pieces]
@@ -53,7 +65,8 @@ class StoredStitch:
         if (description := self._describe(pattern, dtype)) != self._agreed:
             self._join(description, pieces[0].size)
         little = np.dtype(dtype).newbyteorder("<")
-        self._pieces.write(numbers, [piece.astype(little, copy=False) for piece in pieces])
+        pieces = [piece.astype(little, copy=False) for piece in pieces]
+        twice(partial(self._pieces.write, numbers, pieces), AccessError)
 
     def seen(self) -> Array:
         count = self._pattern.grid.count
@@ -67,7 +80,7 @@ class StoredStitch:
             assert description
             self._write(description)
         self._has_finished, self._agreed = True, None
-        self._pieces.remove()
+        twice(self._pieces.remove)
         return self._out.uri
 
     def _describe(self, pattern: Pattern, dtype: str) -> Description:
@@ -125,7 +138,7 @@ class StoredStitch:
             return True
         if not ResultArray(self._out).exists() or self._overwrite:
             return False
-        stored = piece_array.descriptions_of(self._out)
+        stored = piece_array.descriptions_of(whole_array(self._out))
         if not stored or _differences(stored[0], self._expected(stored[0])):
             raise DataError(
                 f"{self._out.uri} already holds another array. Give the Stitcher another out=, or "

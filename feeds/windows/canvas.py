@@ -1,5 +1,7 @@
 """Blending pieces into an array, or into one box of it."""
 
+import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -7,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feeds.core.errors import DataError
+from feeds.core.errors import DataError, FeedWarning
 from feeds.order.arrays import Array
 from feeds.order.windows import WHOLE, Axis, Box, Grid, gaussian
 from feeds.windows import arrays
@@ -47,6 +49,11 @@ class Pattern:
                 "they agree with each other."
             )
         return piece if len(expected) == len(shape) else piece.reshape(shape)
+
+    def uncovered_share(self) -> float:
+        """How much of the cells no piece lies on."""
+        axes = [axis for axis in self.grid.axes if axis.is_cut and axis.length]
+        return 1 - math.prod(_covered(axis) / axis.length for axis in axes)
 
     def result_dtype(self, dtype: str) -> str:
         if not arrays.is_whole(dtype):
@@ -128,6 +135,8 @@ class Canvas:
         total = self._total
         cells = arrays.as_dtype(piece[source], arrays.dtype_name(total))
         weights = None if self._weights is None else self._weights[source]
+        if self._dtype in ("int64", "uint64"):
+            self._check_wide(total[target], cells)
         if getattr(cells, "requires_grad", False):
             # The backward of adding into a view would copy the whole canvas for every piece.
             ranges = np.ix_(*(np.arange(span.start, span.stop) for span in target))
@@ -138,6 +147,17 @@ class Canvas:
         else:
             view = total[target]
             view += cells if weights is None else cells * weights
+
+    def _check_wide(self, total: Any, cells: Any) -> None:
+        if self._pattern.blend == "sum":
+            _check_sum(total, cells, self._dtype)
+        elif (abs(cells) >= 2**53).any():
+            warnings.warn(
+                f"Averaging {self._dtype} pieces gives float64, which rounds values from 2**53 on. "
+                'To keep ids exact, use blend="sum" with windows that do not overlap.',
+                FeedWarning,
+                stacklevel=1,
+            )
 
     def _factor(self, values: Array, axis: int) -> Any:
         """One number for each cell of an axis, ready to broadcast."""
@@ -151,6 +171,31 @@ class Canvas:
                 bits = value - 2**64 if dtype == "uint64" and value >= 2**63 else value
                 total[arrays.along(at, arrays.like(np.flatnonzero(cover == 0), total))] = bits
         return total
+
+
+def _covered(axis: Axis) -> int:
+    if not axis.count:
+        return 0
+    last = axis.start(axis.count - 1)
+    cells = min(axis.size, axis.length - last)
+    if axis.count > 1:  # "nopad" may have moved the last piece closer
+        cells += min(axis.size, last - axis.start(axis.count - 2))
+        cells += (axis.count - 2) * min(axis.size, axis.rule.stride)
+    return cells
+
+
+def _check_sum(total: Any, cells: Any, dtype: str) -> None:
+    """Both are int64, which also holds the bits of uint64. No wider type could show the excess."""
+    after = total + cells
+    if dtype == "uint64":
+        wraps = (total & cells) | ((total | cells) & ~after)  # the carry out of each bit
+    else:
+        wraps = (total ^ after) & (cells ^ after)
+    if (wraps < 0).any():
+        raise DataError(
+            f"the pieces add up to more than {dtype} can hold. Cast them to float64, or use "
+            'blend="avg".'
+        )
 
 
 def require_dtype(dtype: str, first: str, origin: Sequence[int]) -> None:

@@ -28,6 +28,8 @@ class Sliced(torch.nn.Module):
     `pieces_per_call` joins several pieces along the batch axis: faster, at a cost in memory.
     """
 
+    _has_warned = False  # once, though inputs may come in many shapes
+
     def __init__(
         self,
         module: Callable[[dict[str, Any]], Mapping[str, Any]],
@@ -81,6 +83,9 @@ class Sliced(torch.nn.Module):
                 f"Sliced: the input, {grid.shape}, has {grid.count} pieces, but "
                 f"shape={self._shape} takes {pattern.grid.count}. Leave shape out."
             )
+        if self._unslice and not self._has_warned and pattern.uncovered_share():
+            self._has_warned = True
+            sliding.warn_of_gaps(self._window, pattern, "Sliced")
         canvases = {key: Canvas(pattern) for key in self._unslice}
         listed: dict[str, list[Any]] = {}
         repeated: set[str] = set()

@@ -1,6 +1,7 @@
 """The window that users hold."""
 
 import numbers
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from feeds.columns.exact import python_value
-from feeds.core.errors import DataError, RecipeError, flag, one_of
+from feeds.core.errors import DataError, FeedWarning, RecipeError, flag, one_of
 from feeds.order.arrays import Array
 from feeds.order.windows import EDGES, FILLED_EDGES, WHOLE, Axis, Edge, Grid, Rule, mirrored
 from feeds.windows import arrays
@@ -69,7 +70,7 @@ class SlidingWindow:
 
         Axes that are not cut are as long as the pieces have them. Where pieces overlap they are
         added (`"sum"`), averaged (`"avg"`) or averaged with more weight at their middle
-        (`"gaussian"`). Cells that no piece covers get `value`.
+        (`"gaussian"`). Cells that no piece covers get `value`, with a warning.
         """
         pattern = pattern_of(self, shape, blend, "unslice")
         pieces = list(pieces)  # one unbind, where indexing a tensor would make a slow backward
@@ -78,6 +79,7 @@ class SlidingWindow:
                 f"unslice got {len(pieces)} pieces, but {self} cuts shape {pattern.grid.shape} "
                 f"into {pattern.grid.count}. Pass every piece, and the shape that was sliced."
             )
+        warn_of_gaps(self, pattern, "unslice")
         canvas = Canvas(pattern)
         for piece, origin in zip(pieces, pattern.grid, strict=True):
             canvas.add(piece, origin)
@@ -144,6 +146,24 @@ def grid_of(window: SlidingWindow, shape: Sequence[int], subject: str) -> Grid:
 def pattern_of(window: SlidingWindow, shape: Sequence[int], blend: Blend, call: str) -> Pattern:
     one_of(f"{call}'s blend", blend, BLENDS)
     return Pattern(grid_of(window, shape, call), tuple(kept_axes(window)), blend, window.value)
+
+
+def warn_of_gaps(window: SlidingWindow, pattern: Pattern, call: str) -> None:
+    """For the caller of the function that calls this."""
+    if not (share := pattern.uncovered_share()):
+        return
+    remedies = []
+    if any(0 < size < stride for size, stride in zip(window.size, window.stride, strict=True)):
+        remedies.append("a stride of at most the size")
+    if window.edge == "drop":
+        remedies.append('edge="nopad", "mirror", "constant" or "partial"')
+    warnings.warn(
+        f"{call}: {window} does not cover {100 * share:.3g}% of shape {pattern.grid.shape}, and "
+        f"those cells become {window.value!r}. To cover all, cut and stitch with "
+        f"{' and '.join(remedies)}.",
+        FeedWarning,
+        stacklevel=3,
+    )
 
 
 def pieces_of(window: SlidingWindow, x: Any, subject: str = "slice") -> Iterator[Any]:

@@ -3,15 +3,18 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import tiledb
 
 from feeds.core.errors import DataError, RecipeError, StorageError
-from feeds.formats.tiledb.contexts import Settings, context_for, settings_of
+from feeds.formats.tiledb.contexts import Settings, context_for, files_of, settings_of
+from feeds.storage.base import AccessError
 from feeds.storage.places import full_path, is_url
+
+T = TypeVar("T")
 
 LISTED_ARRAYS = 20
 LOG_IN = (
@@ -25,6 +28,7 @@ REMEDIES = {
     r"Retry policy exhausted": "The server kept failing; vfs.gcs.request_timeout_ms in config= "
     "sets how long to try.",
 }
+_REFUSED = re.compile(r'"code": ?40[13]|UNAUTHENTICATED|PERMISSION_DENIED|Invalid Credentials')
 _PASSING = re.compile(
     r'Retry policy exhausted|CURL error|"code": ?(408|429|5\d\d)|No space left|quota exceeded'
     r"|Stale file handle|Input/output error|timed out|Too many open files"
@@ -60,22 +64,35 @@ class Address:
         """This process's `tiledb.Ctx` for these settings."""
         return context_for(self.config, self.is_remote)
 
+    def inside(self, name: str) -> "Address":
+        return Address(f"{self.uri}/{name}", self.config)
+
+    def for_bookkeeping(self) -> "Address":
+        """The same place, for writing a schema or metadata.
+
+        An upload in parts puts temporary objects beside its own. While they are there, and for good
+        if one's deletion is refused, TileDB takes them for schemas or metadata, and fails.
+        """
+        direct = dict(self.config) | {"vfs.gcs.use_multi_part_upload": "false"}
+        return Address(self.uri, tuple(sorted(direct.items()))) if self.is_remote else self
+
     def open(self, mode: str = "r", timestamp: int | tuple[int, int] | None = None) -> Any:
         return tiledb.open(self.uri, mode, timestamp=timestamp, ctx=self.context())
 
     def files(self) -> Any:
-        return tiledb.VFS(ctx=self.context())
+        return files_of(self.context())
 
     @contextlib.contextmanager
     def errors(self, doing: str = "read") -> Iterator[None]:
         """Turns what TileDB raises into a DataError that names the array."""
         try:
             yield
-        except (tiledb.TileDBError, RuntimeError, MemoryError, UnicodeError) as error:
+        except (tiledb.TileDBError, RuntimeError, MemoryError, UnicodeError, OSError) as error:
             said = self._safe(error)
             remedies = (remedy for sign, remedy in REMEDIES.items() if re.search(sign, said))
             remedy = next(remedies, "Check that the array is whole, and that you have access.")
             kind = StorageError if _PASSING.search(said) else DataError
+            kind = AccessError if _REFUSED.search(said) else kind
             raise kind(f"Cannot {doing} {self.uri}: {said.rstrip('.')}. {remedy}") from None
 
     def kind(self) -> str | None:
@@ -134,3 +151,11 @@ class Address:
             if value and _SECRET.search(key):
                 said = said.replace(value, "...")
         return said[:600]
+
+
+def twice(action: Callable[[], T], after: type[DataError] = DataError) -> T:
+    """TileDB never repeats a refused request, though GCS at times refuses a good token."""
+    try:
+        return action()
+    except after:
+        return action()

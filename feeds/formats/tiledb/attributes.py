@@ -19,6 +19,7 @@ from feeds.formats.tiledb import native
 from feeds.formats.tiledb.buffers import Buffers, CellType, read_dense
 from feeds.formats.tiledb.coverage import Bounds, box_shape
 from feeds.formats.tiledb.cutting import rounded
+from feeds.formats.tiledb.surprises import warn_of_fill_values, warn_of_null_lists
 from feeds.order.arrays import Array, offsets_of
 
 UNNAMED = "data"
@@ -105,12 +106,16 @@ def row_field(cell: Field, shape: tuple[int, ...]) -> Field:
 
 
 def read_rows(
-    array: Any, box: Bounds, features: Mapping[str, Feature], tally: Tally
+    array: Any, box: Bounds, features: Mapping[str, Feature], is_consolidated: bool, tally: Tally
 ) -> dict[str, Column]:
     """A box of a dense array, with a row for each coordinate of the first dimension."""
-    cells = read_dense(array, box, [s for feature in features.values() for s in feature.stored])
+    wanted = [stored for feature in features.values() for stored in feature.stored]
+    cells = read_dense(array, box, wanted)
     tally.bytes_read += sum(one.nbytes for one in cells.values())
     shape = box_shape(box)
+    warn_of_null_lists(array.uri, wanted, cells, tally)
+    if is_consolidated:
+        warn_of_fill_values(array, wanted, cells, shape[0], tally)
     return {name: _grouped(one.decode(array, cells), shape) for name, one in features.items()}
 
 

@@ -22,18 +22,26 @@ DEFAULTS = {
     "py.max_incomplete_retries": "6",  # after which a read starts again with larger buffers
     # TileDB 2.30's background merge of tiles has a race that crashes sparse reads (in MergeUnit).
     "sm.query.sparse_global_order.preprocess_tile_merge": "0",
+    "sm.fragment_info.preload_mbrs": "true",  # all at once, and not one fragment after another
     "vfs.gcs.request_timeout_ms": "60000",  # how long it retries; its own 3 s end at a few 503s
 }
-REMOTE_REQUESTS = 16
+REMOTE_REQUESTS = 32
+CONTEXTS = 64
 
 
 def context_for(config: Settings, is_remote: bool) -> Any:
-    threads = _threads()
-    requests = max(threads, REMOTE_REQUESTS) if is_remote else threads
-    pools = {"sm.compute_concurrency_level": threads, "sm.io_concurrency_level": requests}
+    # Footers are fetched on the compute pool, so far away both pools mostly wait.
+    threads = REMOTE_REQUESTS if is_remote else _threads()
+    pools = {"sm.compute_concurrency_level": threads, "sm.io_concurrency_level": threads}
     settings = DEFAULTS | {key: str(count) for key, count in pools.items()}
     chosen = {key: value for key, value in settings.items() if not _in_environment(key)}
     return _context(tuple((chosen | dict(config)).items()), os.getpid())
+
+
+@lru_cache(maxsize=CONTEXTS)
+def files_of(context: Any) -> Any:
+    """Each `tiledb.VFS` logs in and connects anew."""
+    return tiledb.VFS(ctx=context)
 
 
 def settings_of(config: Any, call: str) -> Settings:
@@ -63,7 +71,7 @@ def _threads() -> int:
     return max(int(given), 1) if given.isdecimal() else min(os.cpu_count() or 1, 16)
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=CONTEXTS)
 def _context(settings: Settings, process: int) -> Any:
     with _starting_batch_threads():
         return tiledb.Ctx(tiledb.Config(dict(settings)))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ class DenseArray(Member):
         tilings = [tiling_of(dimension) for dimension in array.schema.domain]
         box = version.box or tuple((tiling.origin, tiling.origin - 1) for tiling in tilings)
         self._features, self._row = features, box[1:]
+        self._is_consolidated = version.is_consolidated
         self._whole = whole_rows([fragment.box for fragment in version.fragments], self._row)
         self.runs, self.tiling = self._whole, tilings[0]
         touched = length(merged(fragment.box[0] for fragment in version.fragments))
@@ -57,10 +59,11 @@ class DenseArray(Member):
                 "limit is 2 GiB. Read it in parts with read_tiledb_windows."
             )
         tile_cells = math.prod(map(min, (tiling.tile for tiling in tilings), box_shape(box)))
-        self._remark(version, tile_cells * max(widths.values(), default=0))
+        self._remark(tile_cells * max(widths.values(), default=0))
 
     def reader(self, columns: Sequence[str]) -> ChunkReader:
-        return partial(_read, self.key.own, self._row, chosen(self._features, columns))
+        features = chosen(self._features, columns)
+        return _DenseReader(self.key.own, self._row, features, self._is_consolidated)
 
     def _sample(self, array: Any, wanted: list[CellType]) -> list[dict[str, Buffers]]:
         if not self._whole:
@@ -70,7 +73,7 @@ class DenseArray(Member):
         ends = [(first, min(stop, first + SAMPLE_CELLS)), (max(start, last - SAMPLE_CELLS), last)]
         return [read_dense(array, (rows, *corner), wanted) for rows in ends]
 
-    def _remark(self, version: ArrayVersion, tile_bytes: int) -> None:
+    def _remark(self, tile_bytes: int) -> None:
         rows = length(self._whole)
         band = min(self.tiling.tile, rows)
         retile = "Copy it with write_tiledb, or give it tiles of whole rows and about 1 MB."
@@ -84,24 +87,37 @@ class DenseArray(Member):
             self.remarks.append(
                 f"The tiles of {self.uri} hold only {tile_bytes:,} bytes, which is slow. {retile}"
             )
+        if partly := self.dropped.get(PARTLY_WRITTEN):
+            self.surprises.append(
+                f"{partly:,} rows of {self.uri} lack cells that other rows have, and are left out. "
+                "Write whole rows, or use a sparse array."
+            )
+        if never := self.dropped.get(NEVER_WRITTEN):
+            self.surprises.append(
+                f"{never:,} rows of {self.uri} lie between its writes, and are left out. If a "
+                "writer failed, write them."
+            )
         self.remarks += [
             f"{count:,} rows of {self.uri} were {reason}, and are left out. Write them to get them."
             for reason, count in self.dropped.items()
         ]
-        if any(fragment.start < fragment.end for fragment in version.fragments):
+        if self._is_consolidated:
             self.remarks.append(
                 f"{self.uri} was consolidated, so cells that were never written cannot be told "
                 "from data. If it had any, filter out the rows that hold fill values."
             )
 
 
-def _read(
-    key: CellType,
-    row: Bounds,
-    features: Mapping[str, Feature],
-    array: Any,
-    chunk: KeyRange,
-    tally: Tally,
-) -> tuple[Column, dict[str, Column]]:
-    box = ((chunk.first, chunk.last), *row)
-    return counted_keys(chunk, key), read_rows(array, box, features, tally)
+@dataclass(frozen=True)
+class _DenseReader:
+    key: CellType
+    row: Bounds
+    features: Mapping[str, Feature]
+    is_consolidated: bool
+
+    def __call__(
+        self, array: Any, chunk: KeyRange, tally: Tally
+    ) -> tuple[Column, dict[str, Column]]:
+        box = ((chunk.first, chunk.last), *self.row)
+        columns = read_rows(array, box, self.features, self.is_consolidated, tally)
+        return counted_keys(chunk, self.key), columns

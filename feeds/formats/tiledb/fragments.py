@@ -27,8 +27,17 @@ class Fragment(NamedTuple):
     schema: str = ""  # the name of the one that it was written with
 
 
-def fragments_at(address: Address, timestamp: int, tiles: bool = False) -> list[Fragment]:
-    """The fragments that a read at `timestamp` uses."""
+def commits_at(names: Iterable[str], timestamp: int) -> list[str]:
+    """Of the names in `__commits`, those that a read at `timestamp` depends on."""
+    return [name for name in names if _start(name) <= timestamp]
+
+
+def fragments_at(
+    address: Address, timestamp: int, tiles: bool = False
+) -> tuple[list[Fragment], list[str]]:
+    """The fragments that a read at `timestamp` uses, and the names of the writes up to then that
+    were consolidated, and await the vacuum.
+    """
     with address.errors():
         context = address.context()
         schema = tiledb.ArraySchema.load(address.uri, ctx=context)
@@ -41,7 +50,8 @@ def fragments_at(address: Address, timestamp: int, tiles: bool = False) -> list[
             elif start <= timestamp:
                 own = tuple(map(_box, inner))
                 found.append(Fragment(_name(uri), start, end, _box(box), count, own, made_with))
-    return sorted(found, key=lambda fragment: (fragment.start, fragment.name))
+    writes = [name for name in map(_name, merged) if _start(name) <= timestamp]
+    return sorted(found, key=lambda fragment: (fragment.start, fragment.name)), writes
 
 
 def _keeps_history(address: Address, fragment: str, is_sparse: bool) -> bool:
@@ -76,13 +86,17 @@ def _box(pairs: Any) -> Bounds:
     return tuple((plain_coordinate(first), plain_coordinate(last)) for first, last in pairs)
 
 
-def birth_of(address: Address) -> str:
-    names = [name for name in address.names_in("__schema") if _STAMPED.match(name)]
+def birth_of(schemas: Iterable[str]) -> str:
+    names = [name for name in schemas if _STAMPED.match(name)]
     return min(names, key=lambda name: (stamps([name]), name), default="")
 
 
 def _name(uri: str) -> str:
     return uri.rstrip("/").rpartition("/")[2]
+
+
+def _start(name: str) -> int:
+    return min((start for start, _ in stamps([name])), default=0)
 
 
 def stamps(names: Iterable[str]) -> list[tuple[int, int]]:
@@ -105,5 +119,9 @@ def plain_coordinate(value: Any) -> Any:
 
 def marks_of(fragments: Iterable[Fragment]) -> bytes:
     """int64 (fragments, 3): start, end and a digest of the name. Identities depend on it."""
-    marks = [(f.start, f.end, int(digest(f.name)[:15], 16)) for f in fragments]
+    marks = [(f.start, f.end, mark_of(f.name)) for f in fragments]
     return np.array(marks, np.int64).tobytes()
+
+
+def mark_of(name: str) -> int:
+    return int(digest(name)[:15], 16)

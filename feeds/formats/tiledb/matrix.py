@@ -28,6 +28,8 @@ NEAR = 1 << 24  # an axis starts with its domain if fewer empty places than this
 MAX_ROW_CELLS = 1 << 38  # so that a place in a chunk fits int64
 MAX_EMPTY_ROWS = 1 << 30
 READ_BYTES = 16  # of a cell's coordinates, which a task holds while it reads
+PANDAS_KEY = "__pandas_index_dims"  # in the metadata that from_pandas and from_csv write
+SOMA_KEY = "soma_object_type"
 AS_CELLS = 'read_tiledb(uri, shape="cells") gives a row for each cell'
 
 
@@ -71,6 +73,8 @@ class SparseMatrix(Member):
         is_small = tiling.tile * self.row_bytes <= 4 * CHUNK_BYTES and tiling.tile < rows
         self.tiling = tiling if is_small else Tiling(self._box[0][0], 1)
         self._remark(version)
+        if shape is None:
+            self._doubt(version, array)
 
     def refined(self, chunks: list[KeyRange]) -> list[KeyRange]:
         return split_heavy(chunks, self._load, self.row_bytes)
@@ -93,6 +97,25 @@ class SparseMatrix(Member):
                 f"cannot. Leave it out with select; {AS_CELLS}.",
             )
         return cell if cell.problem else Field(cell.dtype, (*row, *cell.shape), sparse=True)
+
+    def _doubt(self, version: ArrayVersion, array: Any) -> None:
+        """Warns where the array says that it is a table, or its cells alone place an axis."""
+        metadata = version.metadata
+        if PANDAS_KEY in metadata or "DataFrame" in str(metadata.get(SOMA_KEY)):
+            self.surprises.append(
+                f"{self.uri} was written from a data frame, but is read as a matrix of shape "
+                f"{box_shape(self._box)}, with zeros where it has no cell. For the frame's own "
+                f"rows, {AS_CELLS}. To keep the matrix, give its shape=."
+            )
+            return
+        for dimension, (first, _) in list(zip(array.schema.domain, self._box, strict=True))[1:]:
+            start = plain_coordinate(dimension.domain[0])
+            if first not in (start, 0) and array.schema.current_domain.is_empty:
+                self.surprises.append(
+                    f"Place 0 in a row of {self.uri} is {dimension.name} = {first}, its first "
+                    "cell, so another array's places may mean other coordinates. Give the array "
+                    "a current domain to fix them, or give shape= to accept this."
+                )
 
     def _remark(self, version: ArrayVersion) -> None:
         spans = [tile[0][1] - tile[0][0] + 1 for f in version.fragments for tile in f.tiles]
@@ -134,6 +157,11 @@ class _MatrixReader:
             starts = np.flatnonzero(np.concatenate([[True], is_new]))
             columns = {n: _summed(c, starts, f"{n!r} in {array.uri}") for n, c in columns.items()}
             places = places[starts]
+            tally.warn(
+                f"duplicates in {array.uri}",
+                f"{array.uri} has several cells at one coordinate, which are added up. To keep "
+                f"them apart, {AS_CELLS}.",
+            )
         row_starts = np.arange(chunk.rows + 1) * size
         offsets = np.searchsorted(places, row_starts)
         places -= np.repeat(row_starts[:-1], np.diff(offsets))

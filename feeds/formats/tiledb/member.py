@@ -34,10 +34,12 @@ class Member(ABC):
         first = array.schema.domain.dim(0)
         self.pinned = version.pinned
         self.uri = version.pinned.uri
-        self.identity = version.identity
+        self.identity, self.checksum = version.identity, version.checksum
         self.key = Attribute.of(array, first)
         self.dropped: dict[str, int] = {}
         self.remarks: list[str] = []
+        self.surprises: list[str] = []  # warned of when the source is opened
+        self.is_key_a_label = False  # many rows share each coordinate of the first dimension
 
     @abstractmethod
     def reader(self, columns: Sequence[str]) -> ChunkReader: ...

@@ -59,7 +59,8 @@ class RasterSource(ListedSource):
     ) -> None:
         version, uri = ArrayVersion.take(address, timestamp), address.uri
         self._pinned, self._window = version.pinned, window
-        self._metadata = version.metadata()
+        self._checksum, self._is_consolidated = version.checksum, version.is_consolidated
+        self._metadata = version.metadata
         refuse_half_stitched(uri, self._metadata)
         self._features, tilings = self._pinned.read_once(partial(_attributes_and_tiles, version))
         if (box := version.box) is None:
@@ -99,7 +100,7 @@ class RasterSource(ListedSource):
                 f"{left_out:,} of the {grid.count:,} windows of {uri} have cells that were never "
                 "written, and are left out. Write those cells to get them.",
                 FeedWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     @cached_property
@@ -109,6 +110,9 @@ class RasterSource(ListedSource):
     @property
     def metadata(self) -> Mapping[str, object]:
         return self._metadata
+
+    def checksum(self, chunks: Sequence[int]) -> str:
+        return self._checksum
 
     def remarks(self) -> list[str]:
         return self._remarks
@@ -120,6 +124,7 @@ class RasterSource(ListedSource):
             self._window,
             {name: self._features[name] for name in columns if name != ORIGIN},
             {name: self.schema[name] for name in columns},
+            self._is_consolidated,
         )
         return partial(raster.read, [self._chunk(int(self._chunks[s.chunk])) for s in spans])
 
@@ -202,6 +207,7 @@ class _RasterReader:
     window: SlidingWindow
     features: dict[str, Feature]
     schema: Schema
+    is_consolidated: bool
 
     def read(self, chunks: list[_WindowBox], tally: Tally) -> Iterator[tuple[int, Rows]]:
         return ((index, self._rows(chunk, tally)) for index, chunk in enumerate(chunks))
@@ -211,7 +217,7 @@ class _RasterReader:
         lengths = np.broadcast_to(chunk.grid.shape, origins.shape)
         ends = piece_ends(sliding.rules_of(self.window), lengths, origins)
         box = tuple((at + a, at + b - 1) for at, (a, b) in zip(self.corner, spans, strict=True))
-        found = self.pinned.read(read_rows, box, self.features, tally)
+        found = self.pinned.read(read_rows, box, self.features, self.is_consolidated, tally)
         low = np.array(spans)[:, 0]
         columns = {
             name: self._pieces(cells, origins - low, ends - low, self.schema[name])
@@ -271,7 +277,7 @@ def _remarks(
             f"Each tile of {uri} is fetched about {float(waste):.1f} times an epoch. Use tiles of "
             "about 1 MB or less, or windows that are smaller or overlap less."
         )
-    if any(fragment.start < fragment.end for fragment in version.fragments):
+    if version.is_consolidated:
         remarks.append(
             f"{uri} was consolidated, so cells that were never written cannot be told from data. "
             "If it had any, filter out the windows that hold fill values."

@@ -19,7 +19,7 @@ from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.attributes import attributes_of
 from feeds.formats.tiledb.coverage import length
 from feeds.formats.tiledb.cutting import KeyRange
-from feeds.formats.tiledb.dense import PARTLY_WRITTEN, DenseArray
+from feeds.formats.tiledb.dense import DenseArray
 from feeds.formats.tiledb.evolution import without_unwritten
 from feeds.formats.tiledb.fragments import digest
 from feeds.formats.tiledb.joining import shared_chunks
@@ -53,12 +53,9 @@ class TileDBSource(ListedSource):
         self._metadata: dict[str, object] = {}
         self._members: dict[str | None, Member] = {}
         for name, version in versions.items():
-            metadata = version.metadata()
-            opening = partial(
-                _member, version, metadata, shapes.get(name, shapes.get(None)), is_shared
-            )
+            opening = partial(_member, version, shapes.get(name, shapes.get(None)), is_shared)
             self._members[name] = version.pinned.read_once(opening)
-            self._metadata |= {k: v for k, v in metadata.items() if k not in self._metadata}
+            self._metadata |= {k: v for k, v in version.metadata.items() if k not in self._metadata}
         members = list(self._members.values())
         self._key = members[0].key.own.name
         self._homes = self._named_columns()
@@ -67,13 +64,8 @@ class TileDBSource(ListedSource):
         uris = {name: address.uri for name, address in addresses.items()}
         self.label = f"read_tiledb({uris.get(None, uris)!r})"
         self.manifest = self._manifest(max(one.timestamp for one in versions.values()))
-        if partly := self.manifest.dropped.get(PARTLY_WRITTEN):
-            warnings.warn(
-                f"{partly:,} rows of {self.label} lack cells that other rows have, and are "
-                "left out. Write whole rows, or use a sparse array.",
-                FeedWarning,
-                stacklevel=3,
-            )
+        for surprise in (one for member in members for one in member.surprises):
+            warnings.warn(surprise, FeedWarning, stacklevel=4)
 
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
         parts: list[_MemberReader] = []
@@ -91,6 +83,14 @@ class TileDBSource(ListedSource):
     @property
     def metadata(self) -> Mapping[str, object]:
         return self._metadata
+
+    def checksum(self, chunks: Sequence[int]) -> str:
+        return digest(sorted(member.checksum for member in self._members.values()))
+
+    def sorted_columns(self) -> list[str]:
+        """TileDB-Py shows no bounds of an attribute in a tile, so only a coordinate is known."""
+        is_label = any(member.is_key_a_label for member in self._members.values())
+        return [self._key] if is_label and self._key in self.schema else []
 
     def remarks(self) -> list[str]:
         return [remark for member in self._members.values() for remark in member.remarks]
@@ -166,12 +166,11 @@ def _read(
 
 def _member(
     version: ArrayVersion,
-    metadata: Mapping[str, object],
     shape: Extent,
     is_shared: bool,
     array: Any,
 ) -> Member:
-    uri, schema = version.pinned.uri, array.schema
+    uri, schema, metadata = version.pinned.uri, array.schema, version.metadata
     refuse_half_stitched(uri, metadata)
     features = without_unwritten(version, array, attributes_of(array))
     is_grid = schema.ndim > 1 and all(d.dtype.kind in "iumM" for d in schema.domain)

@@ -21,10 +21,12 @@ from feeds.formats.tiledb.coverage import Run, length, merged
 from feeds.formats.tiledb.cutting import KeyRange, Tiling, chunk_rows
 from feeds.formats.tiledb.fragments import digest, plain_coordinate
 from feeds.formats.tiledb.member import ChunkReader, Member, chosen
+from feeds.formats.tiledb.surprises import warn_of_null_lists
 from feeds.formats.tiledb.version import ArrayVersion
 from feeds.order.arrays import Array
 
 MAX_RUNS = 100_000
+LABEL_ROWS = 16  # a coordinate that fewer rows share is an id
 
 
 class SparseTable(Member):
@@ -61,8 +63,10 @@ class SparseTable(Member):
         """
         self._counted, self.runs = self.pinned.read_once(partial(self._cut, step))
         if self._has_duplicates:  # consolidation may put them in another order
-            self.identity = digest(self.identity, self.pinned.marks)
-            self.pinned = replace(self.pinned, needs_fragments=True)
+            self.identity = digest(self.identity, self.pinned.evidence.marks)
+            self.pinned = replace(
+                self.pinned, evidence=replace(self.pinned.evidence, needs_fragments=True)
+            )
         if self.runs:
             self.tiling = Tiling(self.runs[0][0], self._capacity)
         return self._counted
@@ -82,7 +86,7 @@ class SparseTable(Member):
     def _cut(self, step: int, array: Any) -> tuple[list[KeyRange], list[Run] | None]:
         chunks: list[KeyRange] = []
         runs: list[Run] | None = [] if "int" in self.key.cell.dtype else None
-        before, previous = 0, -1
+        before, distinct, previous = 0, 0, -1
         hashes = (hashlib.sha256(), hashlib.sha256())
         for keys in self._keys(array):
             for running, part in zip(hashes, _contents(keys), strict=False):
@@ -90,6 +94,7 @@ class SparseTable(Member):
             differs = pc.not_equal(keys[1:], keys[:-1]).to_numpy(zero_copy_only=False)
             starts = np.flatnonzero(np.concatenate([[True], differs]))  # equal keys stay together
             self._has_duplicates |= array.schema.allows_duplicates and not differs.all()
+            distinct += len(starts)
             numbers = (before + starts) // step
             firsts = starts[np.flatnonzero(np.diff(numbers, prepend=-1))].tolist()
             for start, stop in pairwise([*firsts, len(keys)]):
@@ -100,6 +105,7 @@ class SparseTable(Member):
                 chunks.append(chunk)
             before, previous = before + len(keys), int(numbers[-1])
             runs = _extended(runs, keys.to_numpy()) if runs is not None and differs.all() else None
+        self.is_key_a_label = before >= LABEL_ROWS * distinct > LABEL_ROWS
         self.keys_digest = digest(*(running.hexdigest() for running in hashes))
         return chunks, runs
 
@@ -126,6 +132,7 @@ class _TableReader:
         wanted = list(dict.fromkeys(stored for one in features for stored in one.stored))
         cells = read_sparse(array, ((chunk.first, chunk.last),), wanted)
         tally.bytes_read += sum(one.nbytes for one in cells.values())
+        warn_of_null_lists(array.uri, wanted, cells, tally)
         keys = [dimension.decode(array, cells) for dimension in self.dimensions]
         if len(keys[0]) != chunk.rows:
             raise DataError(

@@ -1,10 +1,8 @@
 """A feed's rows as one TileDB array, with an attribute for each column."""
 
-import contextlib
-import os
-import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,15 +10,17 @@ import tiledb
 
 from feeds.columns.rows import Rows, regrouped, require_same_schema
 from feeds.columns.scan import Scan
-from feeds.core.errors import DataError, FeedError, RecipeError, flag
+from feeds.core.errors import DataError, RecipeError, flag
 from feeds.core.schema import Field, field_named, fixed_bytes
-from feeds.formats.tiledb.address import Address
+from feeds.formats.tiledb.address import Address, twice
 from feeds.formats.tiledb.buffers import CellType, write_dense
 from feeds.formats.tiledb.cutting import MIN_CHUNKS
 from feeds.formats.tiledb.encoding import encode
 from feeds.formats.tiledb.flattened import LAYOUT_KEY, ROWS_KEY, WrittenColumns
+from feeds.formats.tiledb.replacing import occupant, replacing
 from feeds.formats.tiledb.version import now
 from feeds.order.arrays import Array, offsets_of
+from feeds.storage.base import AccessError
 
 TILE_BYTES = 1 << 20
 MAX_TILE_ROWS = 1 << 16
@@ -32,27 +32,17 @@ _TYPES = {"string": "U", "bytes": "blob"}
 def write_tiledb(scan: Scan, uri: object, *, overwrite: bool, config: object) -> None:
     """An array that is overwritten stays as it is until all the new rows are stored."""
     target = Address.of(uri, config, "write_tiledb")
-    if not target.is_remote:
-        target = replace(target, uri=os.path.realpath(target.uri))
-    is_taken = _is_taken(target, flag("write_tiledb's overwrite", overwrite))
+    _require_free(target, flag("write_tiledb's overwrite", overwrite))
     layout = WrittenColumns.of({name: _storable(scan, name) for name in scan.schema})
     starts = offsets_of(scan.pool_rows())
     rows = int(starts[-1])
     tile = _tile_rows(scan, rows)
-    place = replace(target, uri=f"{target.uri}.{uuid.uuid4().hex[:8]}.new") if is_taken else target
-    _create(place, layout, rows, tile)
-    try:
+    with replacing(target) as place:
+        _create(place.for_bookkeeping(), layout, rows, tile)
         # One timestamp for all tasks, so that no node's clock can date rows after the end.
         for _ in scan.map(_PoolWriter(place, layout, starts, now()), "Writing") if rows else ():
             pass
-    except BaseException:
-        if is_taken:
-            with contextlib.suppress(FeedError), place.errors():
-                place.files().remove_dir(place.uri)
-        raise
-    if is_taken:
-        _replace(target, place)
-    _put(target, ROWS_KEY, rows)
+        _put(place.for_bookkeeping(), ROWS_KEY, rows)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +58,7 @@ class _PoolWriter:
         first, stop = self.starts[pool : pool + 2].tolist()
         for rows in regrouped(pieces, FRAGMENT_BYTES, _stored_bytes):
             if first + len(rows) <= stop:
-                self._write(first, rows)
+                twice(partial(self._write, first, rows), AccessError)
             first += len(rows)
         if first != stop:
             raise DataError(
@@ -90,22 +80,18 @@ class _PoolWriter:
             write_dense(array, ((first, first + len(rows) - 1),), cells)
 
 
-def _is_taken(target: Address, overwrite: bool) -> bool:
-    if target.kind() == "array":
-        if not overwrite:
-            raise RecipeError(
-                f"write_tiledb: there is already an array at {target.uri}. Give another URI, or "
-                "overwrite=True to replace it."
-            )
-        return True
-    with target.errors("open"):
-        is_file = target.files().is_file(target.uri)
-    if is_file or target.names_in():
+def _require_free(target: Address, overwrite: bool) -> None:
+    found = occupant(target)
+    if found == "other files":
         raise RecipeError(
             f"write_tiledb: {target.uri} holds something that is not an array, and only an array "
             "is ever overwritten. Give another URI, or remove it."
         )
-    return False
+    if found in ("an array", "a damaged array") and not overwrite:
+        raise RecipeError(
+            f"write_tiledb: there is already {found} at {target.uri}. Give another URI, or "
+            "overwrite=True to replace it."
+        )
 
 
 def _storable(scan: Scan, name: str) -> Field:
@@ -165,17 +151,3 @@ def _attribute(stored: CellType, context: Any) -> Any:
 def _put(address: Address, key: str, value: object) -> None:
     with address.errors("write"), address.open("w") as array:
         array.meta[key] = value
-
-
-def _replace(target: Address, new: Address) -> None:
-    files = target.files()
-    with target.errors(f"move the new rows from {new.uri} to"):
-        # The schema first: without it, what is left of the old array is never read as an array.
-        if target.names_in("__schema"):
-            files.remove_dir(f"{target.uri}/__schema")
-        files.remove_dir(target.uri)
-        if not target.is_remote:
-            files.move_dir(new.uri, target.uri)
-            return
-        for folder in sorted(new.names_in(), key=lambda name: name == "__schema"):  # that one last
-            files.move_dir(f"{new.uri}/{folder}", f"{target.uri}/{folder}")
