@@ -7,12 +7,10 @@ import numpy as np
 
 from feeds.columns import memory
 from feeds.columns.exact import exact_value
+from feeds.columns.tensors import is_tensor as is_tensor
 from feeds.core.errors import DataError
+from feeds.core.schema import is_float
 from feeds.order.arrays import Array
-
-
-def is_tensor(x: object) -> bool:
-    return "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor)
 
 
 def library(x: object) -> Any:
@@ -40,15 +38,16 @@ def as_numbers(x: Any, what: str) -> Any:
         values = np.asarray(x.tolist() if getattr(x, "dtype", None) == np.dtype(object) else x)
     except (ValueError, TypeError, RuntimeError) as error:
         raise DataError(f"{what} must be numbers of one shape: {error}") from None
-    if values.dtype.kind not in "biufc":
+    if values.dtype.kind not in "biuc" and not is_float(values.dtype):
         raise DataError(f"{what} must be an array or tensor of numbers, not of {values.dtype}.")
     return values
 
 
 def to_numpy(x: Any) -> Array:
-    if not is_tensor(x):
-        return np.asarray(x)
-    values: Array = (x.float() if dtype_name(x) == "bfloat16" else x).numpy(force=True)
+    """bfloat16, which few libraries take, becomes float32."""
+    x = x if is_tensor(x) else np.asarray(x)
+    x = as_dtype(x, "float32") if dtype_name(x) == "bfloat16" else x
+    values: Array = x.numpy(force=True) if is_tensor(x) else x
     return values
 
 
@@ -58,7 +57,7 @@ def like(values: Any, other: Any) -> Any:
         return to_numpy(values)
     if is_tensor(values):
         return values.to(other.device)
-    return library(other).tensor(np.ascontiguousarray(values), device=other.device)
+    return library(other).tensor(np.ascontiguousarray(to_numpy(values)), device=other.device)
 
 
 def as_dtype(x: Any, dtype: str) -> Any:

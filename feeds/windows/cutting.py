@@ -1,17 +1,16 @@
 """Cutting many arrays, of equal or differing shapes, into a lazy column of pieces."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from feeds.columns.base import Column, Dense
-from feeds.columns.nullable import Nullable
 from feeds.columns.pieces import Cells, Pieces, as_cells, strides_of
 from feeds.columns.ragged import Ragged
 from feeds.core.errors import DataError
-from feeds.core.schema import Field
+from feeds.core.schema import Field, nested_shape
 from feeds.order.arrays import Array, offsets_of, ranges
 from feeds.order.windows import mirrored
 from feeds.windows.arrays import fill_value
@@ -99,8 +98,9 @@ class Wholes:
         shapes[:, axis] += extra
         values = grow(self.cells.values, window.value)
         if isinstance(self.cells, Dense):
-            return Wholes(Dense(values), shapes)
-        return Wholes(Nullable(values, grow(self.cells.nulls, False), self.cells.origin), shapes)
+            return Wholes(replace(self.cells, values=values), shapes)
+        nulls = grow(self.cells.nulls, False)
+        return Wholes(replace(self.cells, values=values, nulls=nulls), shapes)
 
 
 def piece_field(window: SlidingWindow, field: Field, subject: str) -> Field:
@@ -110,6 +110,4 @@ def piece_field(window: SlidingWindow, field: Field, subject: str) -> Field:
     rules = rules_of(window)
     shape = [rules[axis].piece_size(field.shape[axis]) for axis in kept_axes(window)]
     shape += field.shape[len(rules) :]
-    # Ragged rows are nested lists, so an axis that varies makes those before it lists too.
-    ragged = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
-    return Field(field.dtype, (*[None] * ragged, *shape[ragged:]))
+    return field.reshaped(nested_shape(shape))

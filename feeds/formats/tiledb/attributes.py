@@ -9,9 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.base import Column, Dense
-from feeds.columns.nullable import Nullable, with_nulls
+from feeds.columns.logical import with_logical
+from feeds.columns.nullable import Nullable, reshaped, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text
+from feeds.columns.times import time_of
 from feeds.core.errors import DataError
 from feeds.core.schema import Field, fixed_bytes
 from feeds.core.tally import Tally
@@ -19,7 +21,7 @@ from feeds.formats.tiledb import native
 from feeds.formats.tiledb.buffers import Buffers, CellType, read_dense
 from feeds.formats.tiledb.coverage import Bounds, box_shape
 from feeds.formats.tiledb.cutting import rounded
-from feeds.formats.tiledb.surprises import warn_of_fill_values, warn_of_null_lists
+from feeds.formats.tiledb.fills import warn_of_fill_values
 from feeds.order.arrays import Array, offsets_of
 
 UNNAMED = "data"
@@ -45,12 +47,13 @@ class Attribute:
     own: CellType
     cell: Field
     enumeration: str | None = None
+    lost_unit: str = ""  # the type of times that Arrow has none for, which come as plain counts
 
     @classmethod
     def of(cls, array: Any, item: Any) -> "Attribute":
         own = kind = CellType.of(item)
         if label := getattr(item, "enum_label", None):
-            kind = CellType(label, *native.entry_type(array.enum(label)))
+            kind = CellType.counting(label, *native.entry_type(array.enum(label)))
         if not kind.dtype or (label and not kind.is_text and kind.values != 1):
             problem = (
                 f"attribute {own.name!r} in {array.uri} has a type that a batch cannot hold. Leave "
@@ -58,13 +61,18 @@ class Attribute:
             )
             return cls(own, Field("", problem=problem))
         is_single = kind.is_text or kind.values == 1
-        return cls(own, Field(kind.dtype, () if is_single else (kind.values,)), label)
+        time = time_of(np.dtype(kind.time)) if kind.time else None
+        cell = Field(kind.dtype, () if is_single else (kind.values,), logical=time)
+        return cls(own, cell, label, kind.time if time is None else "")
 
     @property
     def stored(self) -> tuple[CellType, ...]:
         return (self.own,)
 
     def decode(self, array: Any, cells: Mapping[str, Buffers]) -> Column:
+        return with_logical(self._plain(array, cells), self.cell.logical, self.own.name)
+
+    def _plain(self, array: Any, cells: Mapping[str, Buffers]) -> Column:
         values, offsets, valid = cells[self.own.name]
         nulls = None if valid is None or valid.all() else valid == 0
         subject = f"attribute {self.own.name!r} in {array.uri}"
@@ -78,7 +86,7 @@ class Attribute:
             if nulls is not None:  # a null list is empty
                 lengths = np.diff(offsets)
                 values, offsets = values[np.repeat(~nulls, lengths)], offsets_of(lengths * ~nulls)
-            return Ragged(Dense(values), offsets)
+            return Ragged(Dense(values), offsets, nulls=nulls)
         return numbers_column(values.reshape(-1, *self.cell.shape), nulls, array.uri)
 
 
@@ -89,6 +97,16 @@ def attributes_of(array: Any) -> dict[str, Feature]:
     taken = {item.name for item in items} | {dimension.name for dimension in schema.domain}
     unnamed = free_name(UNNAMED, taken)
     return {item.name or unnamed: Attribute.of(array, item) for item in items}
+
+
+def lost_units(uri: str, features: Mapping[str, Feature]) -> dict[str, str]:
+    """A warning for each column of times in a unit that a feed cannot keep."""
+    return {
+        name: f"{name!r} in {uri} is {one.lost_unit}, and comes as int64 counts with no unit, so "
+        "neither a mix nor a writer knows them for times. Store days, or s, ms, us or ns."
+        for name, one in features.items()
+        if isinstance(one, Attribute) and one.lost_unit
+    }
 
 
 def free_name(name: str, taken: set[str]) -> str:
@@ -102,7 +120,7 @@ def row_field(cell: Field, shape: tuple[int, ...]) -> Field:
     if cell.problem or not shape:
         return cell
     is_nested = cell.is_text or cell.is_ragged
-    return Field(cell.dtype, (*((None,) * len(shape) if is_nested else shape), *cell.shape))
+    return cell.reshaped((*((None,) * len(shape) if is_nested else shape), *cell.shape))
 
 
 def read_rows(
@@ -113,7 +131,6 @@ def read_rows(
     cells = read_dense(array, box, wanted)
     tally.bytes_read += sum(one.nbytes for one in cells.values())
     shape = box_shape(box)
-    warn_of_null_lists(array.uri, wanted, cells, tally)
     if is_consolidated:
         warn_of_fill_values(array, wanted, cells, shape[0], tally)
     return {name: _grouped(one.decode(array, cells), shape) for name, one in features.items()}
@@ -162,11 +179,8 @@ def text_column(data: Array, offsets: Array, nulls: Array | None, dtype: str, su
 def _grouped(cells: Column, shape: tuple[int, ...]) -> Column:
     if len(shape) == 1:
         return cells
-    if isinstance(cells, Dense):
-        return Dense(cells.values.reshape(*shape, *cells.values.shape[1:]))
-    if isinstance(cells, Nullable):
-        full = (*shape, *cells.values.shape[1:])
-        return Nullable(cells.values.reshape(full), cells.nulls.reshape(full), cells.origin)
+    if isinstance(cells, Dense | Nullable):
+        return reshaped(cells, (*shape, *cells.values.shape[1:]))
     for axis in range(len(shape) - 1, 0, -1):
         cells = Ragged(cells, np.arange(math.prod(shape[:axis]) + 1) * shape[axis])
     return cells

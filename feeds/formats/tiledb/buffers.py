@@ -28,11 +28,20 @@ class CellType:
     dtype: str  # a numpy name, "string" or "bytes"; empty for a type that cannot be read
     values: int | None  # in a cell; None if that varies
     nullable: bool = False
+    time: str = ""  # such as "datetime64[s]", where int64 values count times
 
     @classmethod
     def of(cls, item: Any) -> "CellType":
         """From a `tiledb.Attr` or a `tiledb.Dim`."""
-        return cls(*native.cell_type(item), getattr(item, "isnullable", False))
+        return cls.counting(*native.cell_type(item), getattr(item, "isnullable", False))
+
+    @classmethod
+    def counting(
+        cls, name: str, dtype: str, values: int | None, nullable: bool = False
+    ) -> "CellType":
+        """With times as counts of their unit."""
+        time = dtype if dtype.startswith(("datetime64", "timedelta64")) else ""
+        return cls(name, "int64" if time else dtype, values, nullable, time)
 
     @property
     def is_text(self) -> bool:

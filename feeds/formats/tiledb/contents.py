@@ -13,25 +13,30 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from feeds.core.errors import DataError, StorageError
 from feeds.formats.tiledb.address import Address
 from feeds.formats.tiledb.buffers import Buffers, CellType, read_dense, read_sparse
-from feeds.formats.tiledb.coverage import Bounds, box_shape
+from feeds.formats.tiledb.coverage import Bounds, bounds, box_shape
 from feeds.formats.tiledb.fragments import Fragment
+from feeds.storage.base import AccessError
 
 # States hold the digest, so neither these limits nor its arithmetic may change.
 MAX_BYTES = 4 << 20
 MAX_FILES = 256
 
 
-def is_small(address: Address, schema: Any, fragments: Sequence[Fragment], box: Bounds) -> bool:
-    """Whether reading all of it adds little to opening it."""
-    types = _types(schema)
-    cells = sum(one.cells for one in fragments) if schema.sparse else math.prod(box_shape(box))
-    nbytes = cells * sum(one.item.itemsize * (one.values or 8) for one in types)
-    if not types or nbytes > MAX_BYTES or len(fragments) * len(types) > MAX_FILES:
-        return False
-    is_sized = all(one.values for one in types)
-    return is_sized or address.files().dir_size(f"{address.uri}/__fragments") <= MAX_BYTES
+def contents_if_small(address: Address, array: Any, fragments: Sequence[Fragment]) -> str:
+    """Empty where reading all of it would add much to opening it."""
+    box = bounds(fragment.box for fragment in fragments)
+    if not box or not _is_small(address, array.schema, fragments, box):
+        return ""
+    try:
+        with address.errors():
+            return contents_of(array, box)
+    except (AccessError, StorageError):
+        raise
+    except DataError:  # a damaged attribute is an error only for a feed that uses it
+        return ""
 
 
 def contents_of(array: Any, box: Bounds) -> str:
@@ -47,6 +52,16 @@ def contents_of(array: Any, box: Bounds) -> str:
         whole = pa.LargeListArray.from_arrays([0, len(cells)], cells)
         running.update(pc.binary_join(whole, pa.scalar(b"", cells.type))[0].as_buffer())
     return running.hexdigest()[:24]
+
+
+def _is_small(address: Address, schema: Any, fragments: Sequence[Fragment], box: Bounds) -> bool:
+    types = _types(schema)
+    cells = sum(one.cells for one in fragments) if schema.sparse else math.prod(box_shape(box))
+    nbytes = cells * sum(one.item.itemsize * (one.values or 8) for one in types)
+    if not types or nbytes > MAX_BYTES or len(fragments) * len(types) > MAX_FILES:
+        return False
+    is_sized = all(one.values for one in types)
+    return is_sized or address.files().dir_size(f"{address.uri}/__fragments") <= MAX_BYTES
 
 
 def _types(schema: Any) -> list[CellType]:

@@ -9,7 +9,7 @@ from typing import Any
 from feeds.columns.base import Column
 from feeds.core.errors import DataError
 from feeds.core.tally import Tally
-from feeds.formats.tiledb.attributes import Feature, cell_widths, read_rows, row_field
+from feeds.formats.tiledb.attributes import Attribute, Feature, cell_widths, read_rows, row_field
 from feeds.formats.tiledb.buffers import Buffers, CellType, read_dense
 from feeds.formats.tiledb.coverage import (
     NEVER_WRITTEN,
@@ -31,7 +31,7 @@ MAX_ROW_BYTES = 2 << 30
 
 class DenseArray(Member):
     def __init__(self, version: ArrayVersion, array: Any, features: Mapping[str, Feature]) -> None:
-        super().__init__(version, array)
+        super().__init__(version, array, features)
         tilings = [tiling_of(dimension) for dimension in array.schema.domain]
         box = version.box or tuple((tiling.origin, tiling.origin - 1) for tiling in tilings)
         self._features, self._row = features, box[1:]
@@ -63,7 +63,7 @@ class DenseArray(Member):
 
     def reader(self, columns: Sequence[str]) -> ChunkReader:
         features = chosen(self._features, columns)
-        return _DenseReader(self.key.own, self._row, features, self._is_consolidated)
+        return _DenseReader(self.key, self._row, features, self._is_consolidated)
 
     def _sample(self, array: Any, wanted: list[CellType]) -> list[dict[str, Buffers]]:
         if not self._whole:
@@ -110,7 +110,7 @@ class DenseArray(Member):
 
 @dataclass(frozen=True)
 class _DenseReader:
-    key: CellType
+    key: Attribute
     row: Bounds
     features: Mapping[str, Feature]
     is_consolidated: bool

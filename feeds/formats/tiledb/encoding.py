@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from feeds.columns.base import Column
+from feeds.columns.arrays import innermost
+from feeds.columns.base import Column, Dense
+from feeds.columns.decimals import Decimals
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text, text_buffers
@@ -14,6 +16,17 @@ from feeds.order.arrays import Array, offsets_of
 
 def encode(column: Column, feature: Flattened, name: str) -> list[Buffers]:
     """The buffers of each of the feature's attributes."""
+    if not feature.has_digits:
+        return _values(column, feature, name)
+    cells = innermost(column)
+    assert isinstance(cells, Decimals)
+    floats = _values(column.map_cells(lambda _: Dense(cells.floats)), feature, name)
+    starts = np.arange(len(column) + 1) if floats[0].offsets is None else floats[0].offsets
+    digits = np.ascontiguousarray(cells.digits).reshape(-1).view(np.uint8)
+    return [*floats, Buffers(digits, starts * cells.digits.itemsize, None)]
+
+
+def _values(column: Column, feature: Flattened, name: str) -> list[Buffers]:
     own = feature.stored[0]
     if feature.cell.sparse:
         column.check(name)

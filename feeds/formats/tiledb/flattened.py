@@ -6,6 +6,10 @@ other column is a cell of varying length, which holds the row's values flat, in 
 - Lists of lists, and of texts, have a further attribute for each inner level, with its lengths.
 - A sparse column holds only its stored values, and a further attribute has their flat places.
 
+Version 2 adds bfloat16, and `logical` for times and long decimals. A decimal is its nearest
+float64, and a further attribute has its digits, as Arrow stores them. An array that needs neither
+is written as version 1.
+
 The metadata has `feeds.layout`, as JSON, from the start, and `feeds.rows` once all rows are there.
 """
 
@@ -13,11 +17,15 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from feeds.columns.base import Column, Dense
+from feeds.columns.decimals import Decimals
+from feeds.columns.logical import with_logical
 from feeds.columns.ragged import Ragged
 from feeds.columns.sparse import Sparse, place_dtype
 from feeds.core.errors import DataError
@@ -27,12 +35,18 @@ from feeds.formats.tiledb.attributes import Feature, free_name, numbers_column, 
 from feeds.formats.tiledb.buffers import Buffers, CellType
 from feeds.order.arrays import Array, offsets_of
 
-VERSION = 1
+VERSION = 2
 LAYOUT_KEY = "feeds.layout"
 ROWS_KEY = "feeds.rows"
 DIMENSION = "row"
-STORED_AS = {"float16": "float32", "complex64": "float32", "complex128": "float64"}
+STORED_AS = {
+    "float16": "float32",
+    "bfloat16": "float32",
+    "complex64": "float32",
+    "complex128": "float64",
+}
 _NUMBERS = ("bool", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)))
+_DECIMALS = {"decimal64": pa.decimal64, "decimal128": pa.decimal128, "decimal256": pa.decimal256}
 _DTYPES = (*_NUMBERS, "float32", "float64", *STORED_AS, *TEXT_TYPES)
 
 
@@ -41,13 +55,18 @@ class Flattened:
     """One column of a written array."""
 
     cell: Field
-    attributes: tuple[str, ...]  # of the values; then of the places, or of each level's lengths
+    attributes: tuple[str, ...]  # of the values; of the places, or each level's lengths; of digits
 
     @staticmethod
     def parts(field: Field) -> list[str]:
         """What the names of a column's further attributes end with."""
         levels = field.shape.count(None) + field.is_text
-        return ["places"] if field.sparse else [f"lengths{level}" for level in range(1, levels)]
+        lengths = [f"lengths{level}" for level in range(1, levels)]
+        return ["places"] if field.sparse else lengths + ["digits"] * _is_decimal(field)
+
+    @property
+    def has_digits(self) -> bool:
+        return _is_decimal(self.cell)
 
     @property
     def inner_shape(self) -> tuple[int, ...]:
@@ -64,11 +83,18 @@ class Flattened:
         dtype = STORED_AS.get(field.dtype, field.dtype)
         index = place_dtype(self.inner_shape) if field.sparse else "int64"
         own = CellType(values, dtype, 1 if self.is_single else None, is_nullable)
-        return (own, *(CellType(name, index, None) for name in others))
+        dtypes = [index] * (len(others) - self.has_digits) + ["uint8"] * self.has_digits
+        return (own, *(CellType(n, dtype, None) for n, dtype in zip(others, dtypes, strict=True)))
 
     def decode(self, array: Any, cells: Mapping[str, Buffers]) -> Column:
+        parts = [cells[name] for name in self.attributes]
         try:
-            return self._decode(array.uri, [cells[name] for name in self.attributes])
+            if self.has_digits:
+                change = partial(
+                    _with_digits, parts.pop().values, self.cell.logical, self.attributes[0]
+                )
+                return self._decode(array.uri, parts).map_cells(change)
+            return with_logical(self._decode(array.uri, parts), self.cell.time, array.uri)
         except ValueError:
             raise DataError(
                 f"attribute {self.attributes[0]!r} in {array.uri} has a cell that is no "
@@ -139,9 +165,11 @@ class WrittenColumns:
                 "sparse": one.cell.sparse,
                 "attributes": one.attributes,
             }
+            | ({} if one.cell.logical is None else {"logical": _described(one.cell.logical)})
             for name, one in self.columns.items()
         }
-        return json.dumps({"version": VERSION, "columns": columns})
+        is_plain = not any("logical" in c or c["dtype"] == "bfloat16" for c in columns.values())
+        return json.dumps({"version": 1 if is_plain else VERSION, "columns": columns})
 
 
 def stored_features(
@@ -174,11 +202,44 @@ def unfinished(uri: str) -> DataError:
 
 
 def _parsed(entry: Mapping[str, Any]) -> Flattened:
-    field = Field(entry["dtype"], tuple(entry["shape"]), bool(entry["sparse"]))
+    logical = _arrow_type(entry["logical"]) if "logical" in entry else None
+    field = Field(entry["dtype"], tuple(entry["shape"]), bool(entry["sparse"]), logical=logical)
+    _require(logical is None or field.dtype == ("float64" if _is_decimal(field) else "int64"))
     fixed = field.shape[field.shape.count(None) :]
     _require(field.dtype in _DTYPES and all(type(size) is int and size >= 0 for size in fixed))
     _require(len(entry["attributes"]) == 1 + len(Flattened.parts(field)))
     return Flattened(field, tuple(map(str, entry["attributes"])))
+
+
+def _is_decimal(field: Field) -> bool:
+    return field.logical is not None and bool(pa.types.is_decimal(field.logical))
+
+
+def _described(kind: pa.DataType) -> dict[str, object]:
+    if pa.types.is_decimal(kind):
+        return {
+            "type": f"decimal{kind.bit_width}",
+            "precision": kind.precision,
+            "scale": kind.scale,
+        }
+    if pa.types.is_timestamp(kind):
+        return {"type": "timestamp", "unit": kind.unit, "zone": kind.tz}
+    return {"type": str(kind)}
+
+
+def _arrow_type(entry: Mapping[str, Any]) -> pa.DataType:
+    if decimal := _DECIMALS.get(entry["type"]):
+        return decimal(entry["precision"], entry["scale"])
+    if entry["type"] == "timestamp":
+        return pa.timestamp(entry["unit"], entry["zone"])
+    kind = pa.type_for_alias(entry["type"])
+    _require(pa.types.is_temporal(kind))
+    return kind
+
+
+def _with_digits(digits: Array, kind: pa.DataType, name: str, cells: Column) -> Column:
+    floats = cells.array()
+    return Decimals(floats, digits.view(f"V{kind.byte_width}").reshape(floats.shape), kind, name)
 
 
 def _levels(lengths: list[Buffers], offsets: Array) -> list[Array]:

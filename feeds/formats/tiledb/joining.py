@@ -11,6 +11,7 @@ from feeds.formats.tiledb.table import SparseTable
 
 def shared_chunks(members: Sequence[Member]) -> list[KeyRange]:
     """The cut follows the tiles of the array with the widest rows. One array is a join too."""
+    _require_one_unit(members)
     row_bytes = 8 + sum(member.row_bytes for member in members)
     widest = max(members, key=lambda member: (member.row_bytes, member.identity))
     tables = [member for member in members if isinstance(member, SparseTable)]
@@ -31,6 +32,16 @@ def shared_chunks(members: Sequence[Member]) -> list[KeyRange]:
     for member in members:
         chunks = member.refined(chunks)
     return chunks
+
+
+def _require_one_unit(members: Sequence[Member]) -> None:
+    by_unit = {member.key.own.time: member.uri for member in members if member.key.own.time}
+    if len(by_unit) > 1:
+        found = " and ".join(f"{unit} in {uri}" for unit, uri in by_unit.items())
+        raise DataError(
+            f"Joined arrays need the same rows, but the first dimension is {found}. Write them "
+            "with one unit."
+        )
 
 
 def _different_rows(one: Member, other: Member) -> DataError:

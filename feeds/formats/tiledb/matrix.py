@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from feeds.columns.sparse import Sparse, place_dtype
 from feeds.core.errors import DataError, RecipeError
 from feeds.core.schema import Field, fixed_bytes
 from feeds.core.tally import Tally
-from feeds.formats.tiledb.attributes import Feature
+from feeds.formats.tiledb.attributes import Attribute, Feature
 from feeds.formats.tiledb.buffers import SCAN_CELLS, Buffers, CellType, read_sparse
 from feeds.formats.tiledb.coverage import Bounds, Run, bounds, box_shape
 from feeds.formats.tiledb.cutting import CHUNK_BYTES, KeyRange, Load, Tiling, split_heavy
@@ -41,7 +41,7 @@ class SparseMatrix(Member):
         features: Mapping[str, Feature],
         shape: Shape | None,
     ) -> None:
-        super().__init__(version, array)
+        super().__init__(version, array, features)
         self._features = features
         self._dimensions = tuple(CellType.of(dimension) for dimension in array.schema.domain)
         self._written, cells = _written(version, array, self._dimensions)
@@ -87,7 +87,7 @@ class SparseMatrix(Member):
 
     def reader(self, columns: Sequence[str]) -> ChunkReader:
         features = chosen(self._features, columns)
-        return _MatrixReader(self._dimensions, self._box[1:], self._written, features)
+        return _MatrixReader(self.key, self._dimensions, self._box[1:], self._written, features)
 
     def _field(self, name: str, cell: Field, row: list[int]) -> Field:
         if cell.is_text or cell.is_ragged:
@@ -96,7 +96,7 @@ class SparseMatrix(Member):
                 problem=f"attribute {name!r} in {self.uri} holds {cell}, which a sparse tensor "
                 f"cannot. Leave it out with select; {AS_CELLS}.",
             )
-        return cell if cell.problem else Field(cell.dtype, (*row, *cell.shape), sparse=True)
+        return cell if cell.problem else replace(cell, shape=(*row, *cell.shape), sparse=True)
 
     def _doubt(self, version: ArrayVersion, array: Any) -> None:
         """Warns where the array says that it is a table, or its cells alone place an axis."""
@@ -130,6 +130,7 @@ class SparseMatrix(Member):
 
 @dataclass(frozen=True)
 class _MatrixReader:
+    key: Attribute
     dimensions: tuple[CellType, ...]
     row: Bounds
     written: Bounds | None
@@ -138,7 +139,7 @@ class _MatrixReader:
     def __call__(
         self, array: Any, chunk: KeyRange, tally: Tally
     ) -> tuple[Column, dict[str, Column]]:
-        keys = counted_keys(chunk, self.dimensions[0])
+        keys = counted_keys(chunk, self.key)
         if not self.features:
             return keys, {}
         cells = self._cells(array, chunk)
@@ -206,7 +207,7 @@ def _summed(cells: Column, starts: Array, subject: str) -> Column:
     if isinstance(cells, Nullable):
         total = _summed(Dense(np.where(cells.nulls, False, cells.values)), starts, subject)
         nulls = np.logical_and.reduceat(cells.nulls, starts)
-        return with_nulls(total.array(), nulls, cells.origin)
+        return with_nulls(total.array(), nulls, cells.origin, cells.time)
     values = cells.array()
     sums = np.add.reduceat(values, starts, dtype=values.dtype)
     if values.dtype.kind in "iu":
@@ -216,7 +217,7 @@ def _summed(cells: Column, starts: Array, subject: str) -> Column:
                 f"duplicate cells of {subject} add up to {rough[wrapped][0]:.0f}, which "
                 f"{values.dtype} cannot hold. Store a wider type; {AS_CELLS}."
             )
-    return Dense(sums)
+    return Dense(sums, cells.field.time)
 
 
 def _extent(array: Any, written: Bounds | None, shape: Shape | None) -> Bounds:

@@ -10,8 +10,7 @@ from feeds.columns.base import Column, Dense
 from feeds.core.schema import Schema
 from feeds.core.tally import Tally
 from feeds.formats.tiledb import native
-from feeds.formats.tiledb.attributes import Attribute, Feature
-from feeds.formats.tiledb.buffers import CellType
+from feeds.formats.tiledb.attributes import Attribute, Feature, lost_units
 from feeds.formats.tiledb.coverage import Run, length
 from feeds.formats.tiledb.cutting import KeyRange, Tiling, chunk_rows, cut_runs
 from feeds.formats.tiledb.fragments import plain_coordinate
@@ -30,12 +29,13 @@ class Member(ABC):
     tiling: Tiling
     widths: dict[str, int]  # about the bytes of a row in each column, but for sparse ones
 
-    def __init__(self, version: ArrayVersion, array: Any) -> None:
+    def __init__(self, version: ArrayVersion, array: Any, features: Mapping[str, Feature]) -> None:
         first = array.schema.domain.dim(0)
         self.pinned = version.pinned
         self.uri = version.pinned.uri
         self.identity, self.checksum = version.identity, version.checksum
         self.key = Attribute.of(array, first)
+        self.lost_units = lost_units(self.uri, {self.key.own.name: self.key, **features})
         self.dropped: dict[str, int] = {}
         self.remarks: list[str] = []
         self.surprises: list[str] = []  # warned of when the source is opened
@@ -70,9 +70,10 @@ class Member(ABC):
         return rows * sum(self.widths[name] for name in columns)
 
 
-def counted_keys(chunk: KeyRange, key: CellType) -> Column:
+def counted_keys(chunk: KeyRange, key: Attribute) -> Column:
     """The coordinates of a chunk that has a row for each."""
-    return Dense(np.arange(chunk.rows).astype(key.item) + key.item.type(chunk.first))
+    item = key.own.item
+    return Dense(np.arange(chunk.rows).astype(item) + item.type(chunk.first), key.cell.time)
 
 
 def tiling_of(dimension: Any) -> Tiling:

@@ -135,11 +135,11 @@ def _query(array: Any, where: Any, order: CellOrder, buffers: Mapping[str, RawBu
 
 
 def _dtype_name(kind: Any) -> str:
-    """What a TileDB type is in a batch. Times are int64."""
+    """A numpy name, "string" or "bytes"; empty for a type that cannot be read."""
     if kind.name in _TEXT or kind.name in _BYTES:
         return _TEXT.get(kind.name, "bytes")
     try:
         dtype = DataType.from_tiledb(kind).np_dtype
     except KeyError:
         return ""
-    return "int64" if dtype.kind in "mM" else str(dtype.name)
+    return str(dtype.name)

@@ -17,7 +17,7 @@ from feeds.core.schema import Field, Schema, fixed_bytes, require_columns, requi
 from feeds.core.tally import Tally
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.formats.tiledb.address import Address
-from feeds.formats.tiledb.attributes import Feature, attributes_of, read_rows
+from feeds.formats.tiledb.attributes import Feature, attributes_of, lost_units, read_rows
 from feeds.formats.tiledb.coverage import NEVER_WRITTEN, Bounds, covers
 from feeds.formats.tiledb.cutting import Tiling
 from feeds.formats.tiledb.evolution import without_unwritten
@@ -95,6 +95,9 @@ class RasterSource(ListedSource):
             dropped={NEVER_WRITTEN: left_out} if left_out else {},
         )
         self._remarks = _remarks(version, axes, spans, cell_bytes)
+        used = {name: one for name, one in self._features.items() if name in self.schema}
+        for said in lost_units(uri, used).values():
+            warnings.warn(said, FeedWarning, stacklevel=4)
         if left_out:
             warnings.warn(
                 f"{left_out:,} of the {grid.count:,} windows of {uri} have cells that were never "
@@ -138,7 +141,7 @@ class RasterSource(ListedSource):
             if cell.is_text or cell.is_ragged:
                 problem = f"{subject} holds {cell}, but windows hold numbers. Leave it out with"
                 cell = Field("", problem=f"{problem} columns=.")
-            whole = Field(cell.dtype, (*grid.shape, *cell.shape))
+            whole = cell.reshaped((*grid.shape, *cell.shape))
             schema[name] = cell if cell.problem else piece_field(self._window, whole, subject)
         return schema | {ORIGIN: Field("int64", (len(grid.axes),))}
 

@@ -123,7 +123,7 @@ def _ending(names: Iterable[str], end: str) -> list[str]:
 def _touch(folder: Address, name: str) -> None:
     with folder.errors("write"):
         if not folder.is_remote:
-            os.makedirs(folder.uri, exist_ok=True)
+            os.makedirs(os.path.realpath(folder.uri), exist_ok=True)
         folder.files().touch(folder.inside(name).uri)
 
 

@@ -64,7 +64,7 @@ class TileDBSource(ListedSource):
         uris = {name: address.uri for name, address in addresses.items()}
         self.label = f"read_tiledb({uris.get(None, uris)!r})"
         self.manifest = self._manifest(max(one.timestamp for one in versions.values()))
-        for surprise in (one for member in members for one in member.surprises):
+        for surprise in self._surprises():
             warnings.warn(surprise, FeedWarning, stacklevel=4)
 
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
@@ -94,6 +94,13 @@ class TileDBSource(ListedSource):
 
     def remarks(self) -> list[str]:
         return [remark for member in self._members.values() for remark in member.remarks]
+
+    def _surprises(self) -> Iterator[str]:
+        for name, member in self._members.items():
+            yield from member.surprises
+            used = set(self._columns_of(name, list(self.schema)).values())
+            used |= {member.key.own.name} if self._key in self.schema else set()
+            yield from (said for own, said in member.lost_units.items() if own in used)
 
     def _named_columns(self) -> dict[str, tuple[str | None, str]]:
         """For each column but the coordinate, its array and its name there."""

@@ -15,13 +15,12 @@ from feeds.columns.base import Column
 from feeds.columns.text import Text, text_buffers
 from feeds.core.errors import DataError
 from feeds.core.tally import Tally
-from feeds.formats.tiledb.attributes import Attribute, Feature, cell_widths
+from feeds.formats.tiledb.attributes import Attribute, Feature, cell_widths, lost_units
 from feeds.formats.tiledb.buffers import SCAN_CELLS, Buffers, CellType, read_sparse
 from feeds.formats.tiledb.coverage import Run, length, merged
 from feeds.formats.tiledb.cutting import KeyRange, Tiling, chunk_rows
 from feeds.formats.tiledb.fragments import digest, plain_coordinate
 from feeds.formats.tiledb.member import ChunkReader, Member, chosen
-from feeds.formats.tiledb.surprises import warn_of_null_lists
 from feeds.formats.tiledb.version import ArrayVersion
 from feeds.order.arrays import Array
 
@@ -31,10 +30,11 @@ LABEL_ROWS = 16  # a coordinate that fewer rows share is an id
 
 class SparseTable(Member):
     def __init__(self, version: ArrayVersion, array: Any, features: Mapping[str, Feature]) -> None:
-        super().__init__(version, array)
+        super().__init__(version, array, features)
         schema = array.schema
         self._dimensions = tuple(Attribute.of(array, dimension) for dimension in schema.domain)
         self._features = {one.own.name: one for one in self._dimensions[1:]} | dict(features)
+        self.lost_units |= lost_units(self.uri, self._features)
         self.schema = {name: one.cell for name, one in self._features.items()}
         self.widths = cell_widths(self._features, partial(_sample, version, array))
         self._cells = sum(fragment.cells for fragment in version.fragments)
@@ -132,7 +132,6 @@ class _TableReader:
         wanted = list(dict.fromkeys(stored for one in features for stored in one.stored))
         cells = read_sparse(array, ((chunk.first, chunk.last),), wanted)
         tally.bytes_read += sum(one.nbytes for one in cells.values())
-        warn_of_null_lists(array.uri, wanted, cells, tally)
         keys = [dimension.decode(array, cells) for dimension in self.dimensions]
         if len(keys[0]) != chunk.rows:
             raise DataError(

@@ -12,7 +12,7 @@ import numpy as np
 
 from feeds.core.errors import DataError, whole_number
 from feeds.formats.tiledb.address import Address
-from feeds.formats.tiledb.contents import contents_of, is_small
+from feeds.formats.tiledb.contents import contents_if_small
 from feeds.formats.tiledb.coverage import Bounds, bounds
 from feeds.formats.tiledb.evidence import DELETES, Evidence
 from feeds.formats.tiledb.fragments import (
@@ -82,10 +82,8 @@ class ArrayVersion:
         with address.errors(), address.open(timestamp=last) as array:
             metadata = {key: copy.copy(array.meta[key]) for key in array.meta}  # or they are views
             # One dense write has nothing to be consolidated with.
-            has_history = array.schema.sparse or len(fragments) > 1 or _spans_time(fragments)
-            box = evidence.box
-            if box and has_history and is_small(address, array.schema, fragments, box):
-                evidence = replace(evidence, contents=contents_of(array, box))
+            if array.schema.sparse or len(fragments) > 1 or _spans_time(fragments):
+                evidence = replace(evidence, contents=contents_if_small(address, array, fragments))
         pinned = PinnedArray(address, changed or last, evidence)
         return cls(pinned, fragments, last, metadata, bool(deletes), bool(evolutions))
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tiledb
 
+from feeds.columns.conforming import conform
 from feeds.columns.rows import Rows, regrouped, require_same_schema
 from feeds.columns.scan import Scan
 from feeds.core.errors import DataError, RecipeError, flag
@@ -70,7 +71,9 @@ class _PoolWriter:
 
     def _write(self, first: int, rows: Rows) -> None:
         features = self.layout.columns
-        require_same_schema({name: one.cell for name, one in features.items()}, rows.schema)
+        schema = {name: one.cell for name, one in features.items()}
+        rows = conform(rows, schema)
+        require_same_schema(schema, rows.schema)
         cells = [
             pair
             for name, feature in features.items()

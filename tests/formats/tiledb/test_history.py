@@ -155,3 +155,9 @@ def test_a_datetime_is_not_rounded_down(tmp_path):
     put(uri, 0, 8, 1001)
     then = datetime.fromtimestamp(0, UTC) + timedelta(milliseconds=1001)
     assert values(feeds.read_tiledb(uri, timestamp=then))[0] == 1001
+
+
+def test_a_damaged_attribute_that_is_not_used_does_no_harm(tmp_path):
+    uri = written(tmp_path / "a", "table")
+    next(tmp_path.glob("a/__fragments/*/a0.tdb")).unlink()
+    assert columns(feeds.read_tiledb(uri, columns="id")) == {"id": list(range(8))}

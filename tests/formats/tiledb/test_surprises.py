@@ -87,7 +87,8 @@ def test_null_lists(tmp_path, is_sparse):
             native.write(array, None, "UNORDERED", buffers | {"id": RawBuffers(np.arange(2))})
         else:
             native.write(array, native.subarray(array, [(0, (0, 1))]), "ROW_MAJOR", buffers)
-    assert "null lists, which come as empty ones" in warnings_of(feeds.read_tiledb(uri))
+    with pytest.warns(feeds.FeedWarning, match="null lists, which are taken as empty"):
+        assert columns(feeds.read_tiledb(uri))["x"] == [[0], []]
 
 
 def test_a_label_that_is_the_first_dimension_goes_by_the_chunk(tmp_path):

@@ -186,7 +186,7 @@ def test_padding_to_the_batch_is_refused_before_anything_is_made(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (('"version": 1', '"version": 2'), "version 2, .* Upgrade feeds"),
+        (('"version": 1', '"version": 3'), "version 3, .* Upgrade feeds"),
         (('"columns"', "columns"), "damaged"),
         (('"uint8"', '"object"'), "damaged"),
         (("[2, 2, 3]", "[2, 2, 4]"), r"'image' .* no uint8\[2, 2, 4\]"),

@@ -1,4 +1,4 @@
-"""Warnings about cells that a batch shows as something that was never written."""
+"""Cells that hold TileDB's fill value, and may never have been written."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,19 +8,6 @@ import numpy as np
 from feeds.core.tally import Tally
 from feeds.formats.tiledb import native
 from feeds.formats.tiledb.buffers import Buffers, CellType
-
-
-def warn_of_null_lists(
-    uri: str, types: list[CellType], cells: Mapping[str, Buffers], tally: Tally
-) -> None:
-    for one in types:
-        valid = cells[one.name].valid
-        if valid is not None and not one.values and not one.is_text and not valid.all():
-            tally.warn(
-                f"null lists in {one.name} of {uri}",
-                f"Attribute {one.name!r} in {uri} has null lists, which come as empty ones. To "
-                "tell them apart, store a flag beside them.",
-            )
 
 
 def warn_of_fill_values(
