@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -25,6 +25,7 @@ class UnitedColumn:
     problem: str | None = None
     stored_as: dict[pa.DataType, str] = field(default_factory=dict)  # with a file for each type
     absent_from: str | None = None
+    nesting: tuple[str, ...] = ()
     is_folder_key: bool = False  # and stored in no file
 
     def add(self, kind: pa.DataType, file: str, *, all_null: bool = False) -> None:
@@ -83,7 +84,9 @@ def is_chosen(name: str, path: Sequence[str], chosen: Sequence[str] | None) -> b
 def chosen_schema(columns: dict[str, UnitedColumn], chosen: Sequence[str] | None) -> Schema:
     """In the order of `chosen`, where a struct's name stands for its fields."""
     fields = {
-        name: Field("", problem=column.problem) if column.problem else field_of(column.kind)
+        name: Field("", problem=column.problem)
+        if column.problem
+        else replace(field_of(column.kind), nesting=column.nesting)
         for name, column in columns.items()
     }
     if chosen is None:
@@ -107,7 +110,7 @@ def type_name(plain: pa.DataType) -> str:
 
 
 def _united(name: str, places: list[tuple[FileExample, StoredLeaf]]) -> UnitedColumn:
-    column = UnitedColumn(places[0][1].path)
+    column = UnitedColumn(places[0][1].path, nesting=places[0][1].nesting)
     places.sort(key=lambda place: (not place[0].has_rows, name in place[0].all_null))
     for example, leaf in places:
         if not example.has_rows and not _is_null(column):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from feeds.columns.arrow import column_from_arrow, one_array
+from feeds.columns.arrow import column_from_arrow, one_array, plain_type
 from feeds.columns.leaves import leaf_arrays, leaf_types
 from feeds.columns.rows import Rows
 from feeds.core.errors import DataError
@@ -43,7 +43,7 @@ class Decoder:
         self._is_flat &= not any(isinstance(f.kind, pa.BaseExtensionType) for f in leaves.values())
         self._absent = [name for name in wanted.kinds if name not in leaves]
         self._widened = [
-            n for n, f in leaves.items() if f.plain != wanted.kinds[n] or n in filtered
+            n for n, f in leaves.items() if plain_type(f.kind) != wanted.kinds[n] or n in filtered
         ]
         self._filtered_keys = {n: k for n, k in filtered.items() if k != wanted.kinds[n]}
         cells = {name: cell_type(leaf.plain) for name, leaf in leaves.items()}
@@ -69,7 +69,7 @@ class Decoder:
             for name in self._absent:
                 arrays[name] = _repeated(entry.partition.get(name), wanted.kinds[name], count)
             for name in self._widened:
-                arrays[name] = widened(arrays[name], wanted.kinds[name])
+                arrays[name] = widened(arrays[name], wanted.kinds[name], name)
         except pa.ArrowException as error:
             raise DataError(
                 f"column {name!r} in {path} holds a value that is not a valid "
@@ -82,7 +82,7 @@ class Decoder:
         if kept is not None and len(kept) < count:
             count = len(kept)
             arrays = {name: arrays[name].take(kept) for name in wanted.names}
-        columns = {name: column_from_arrow(arrays[name], path) for name in wanted.names}
+        columns = {name: column_from_arrow(arrays[name], path, name) for name in wanted.names}
         return Rows(columns, count, (path,)), kept
 
     def _leaves(self, table: pa.Table) -> Iterator[tuple[str, pa.Array]]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from feeds.columns.arrow import plain_type
 from feeds.columns.leaves import LISTS, leaf_types
+from feeds.formats.parquet import coarse_times
 
 MAX_SCHEMAS = 256
 
@@ -18,11 +19,13 @@ class StoredLeaf(NamedTuple):
     kind: pa.DataType
     plain: pa.DataType | None  # None if a batch cannot hold it
     columns: range  # Parquet's numbers for it; none for an index that pandas left in the metadata
+    nesting: tuple[str, ...] = ()  # as in Field
 
     @property
     def is_scalar(self) -> bool:
         """Whether its statistics describe one value a row."""
-        return len(self.columns) == 1 and self.plain is not None and not self.plain.num_fields
+        is_plain = self.plain is not None and not isinstance(self.plain, pa.BaseExtensionType)
+        return is_plain and len(self.columns) == 1 and not pa.types.is_nested(self.plain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,14 +71,19 @@ def _file_schema(schema: pa.Schema, index: str | None) -> FileSchema:
     leaves: dict[str, StoredLeaf] = {}
     repeated: set[str] = set()
     cell_bytes: list[int] = []
+    coarse = [name for top in schema for name in coarse_times.noted_in(top)]
     for leaf in (leaf for top in schema for leaf in leaf_types(top)):
-        plain, first = plain_type(leaf.kind), len(cell_bytes)
+        plain, columns = plain_type(leaf.kind), range(len(cell_bytes), len(cell_bytes) + leaf.width)
+        if plain is not None and leaf.name in coarse:
+            plain = coarse_times.restored(plain)
         if leaf.name in leaves:
             repeated.add(leaf.name)
-        leaves[leaf.name] = StoredLeaf(
-            leaf.path, leaf.kind, plain, range(first, first + leaf.width)
-        )
-        cell_bytes += [8 if plain is None else _cell_bytes(cell_type(plain))] * leaf.width
+        leaves[leaf.name] = StoredLeaf(leaf.path, leaf.kind, plain, columns, leaf.nesting)
+        cell = pa.null() if plain is None else cell_type(plain)
+        if pa.types.is_struct(cell):  # Spark's vector
+            cell_bytes += [_cell_bytes(cell_type(child.type)) for child in cell]
+        else:
+            cell_bytes += [_cell_bytes(cell)] * leaf.width
     if index is not None:
         leaves.setdefault(index, StoredLeaf((index,), pa.int64(), pa.int64(), range(0)))
     return FileSchema(leaves, frozenset(repeated), cell_bytes, list(_wholes(schema, 0)))

@@ -40,6 +40,7 @@ class RowFilter:
 
     def table(self, arrays: Mapping[str, pa.Array], rows: int) -> pa.Table:
         spread = {path: arrays[name] for name, paths in self.paths.items() for path in paths}
+        spread = {path: getattr(values, "storage", values) for path, values in spread.items()}
         return pa.table(_nested(spread) or {"": pa.nulls(rows)})
 
     def no_rows(self) -> dict[str, pa.Array]:

@@ -66,7 +66,7 @@ def list_files(
         warnings += [*notes, *_stray_parts((real[path] for path in named | links), stores)]
         warnings += _linked_twice(real) if sort_paths else []
     order = [file.path for file in asked]
-    in_order = sorted(set(order), key=patterns.natural_order) if sort_paths else order
+    in_order = sorted(set(order), key=patterns.natural_order) if sort_paths and paths[1:] else order
     return Listing(
         root=(root := _common_folder(roots)),
         files=[files[path] for path in in_order],
@@ -113,13 +113,16 @@ def _chosen(
     if pattern and (own := store.stat(joined(root, marker.NAME)).result()):
         listed[marker.NAME] = own
     files = data_files(listed, pattern)
-    for name, file in listed.items():
-        *folders, last = name.split("/")
-        if last != marker.NAME or not patterns.matches(pattern, folders, folder=True):
+    markers = [name for name in listed if name.rpartition("/")[2] == marker.NAME]
+    replaced: set[str] = set()
+    for name in sorted(markers, key=len):  # an outer one may have replaced those inside it
+        file, folders = listed[name], name.split("/")[:-1]
+        if name in replaced or not patterns.matches(pattern, folders, folder=True):
             continue
         if (found := marker.read_marker(store, file.path)) is None:
             continue
         folder = name.removesuffix(marker.NAME)
+        replaced |= {folder + other for other in found.replaced}
         is_refused = not found.complete and not skip_unfinished
         if is_refused and (not pattern or any(other.startswith(folder) for other in files)):
             raise DataError(

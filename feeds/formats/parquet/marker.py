@@ -27,7 +27,7 @@ class Marker:
     complete: bool
     files: dict[str, int] = field(default_factory=dict)
     replaced: frozenset[str] = frozenset()
-    writer: str = ""  # tells an unfinished write's marker from another's
+    writer: str = ""  # tells an unfinished write's marker from another's; none if it gave up
 
     def hides(self, name: str) -> bool:
         return name in self.replaced or (name not in self.files and bool(PART.fullmatch(name)))
@@ -48,6 +48,7 @@ def read_marker(store: Store, path: str) -> Marker | None:
             complete=saved["complete"] is True,
             files={name: int(size) for name, size in saved["files"].items()},
             replaced=frozenset(saved["replaced"]),
+            writer=str(saved.get("writer", "unknown")),
         )
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         raise DataError(

@@ -169,7 +169,7 @@ def _finish(started: deque[tuple[_FileRead, Opened]], tally: Tally) -> Iterator[
             yield piece
         opened.check()
     except FORMAT_ERRORS as error:
-        opened.check()
+        opened.check(error)
         if isinstance(error, MemoryError):
             raise
         raise DataError(

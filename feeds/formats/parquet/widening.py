@@ -4,17 +4,18 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.arrow import (
+    ARROW_BFLOAT16,
     column_from_arrow,
     column_to_arrow,
-    decimals_as_floats,
     decoded,
     field_of,
 )
-from feeds.columns.leaves import LISTS, list_lengths
-from feeds.order.arrays import offsets_of
+from feeds.columns.decimals import Decimals, common_decimal, decimals_as_floats, is_long_decimal
+from feeds.columns.leaves import LISTS, SPARK_VECTOR, lists_of
+from feeds.columns.times import common_time
 
 types = pa.types
-_UNITS = ("s", "ms", "us", "ns")
+_STAND_INS = [(ARROW_BFLOAT16, pa.float32()), (SPARK_VECTOR, pa.large_list(pa.float64()))]
 
 
 def wider(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
@@ -23,6 +24,7 @@ def wider(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
         return a
     if types.is_null(a):
         return b
+    a, b = (next((plain for own, plain in _STAND_INS if own == k), k) for k in (a, b))
     if isinstance(a, LISTS) and isinstance(b, LISTS):
         if (inner := wider(a.value_type, b.value_type)) is None:
             return None
@@ -34,35 +36,37 @@ def wider(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
     if {a, b} == {pa.large_string(), pa.large_binary()}:  # old writers store text as bytes
         return pa.large_binary()
     if _is_number(a) and _is_number(b):
-        if types.is_integer(a) and types.is_integer(b) and pa.uint64() in (a, b):
-            both_unsigned = types.is_unsigned_integer(a) and types.is_unsigned_integer(b)
-            return pa.uint64() if both_unsigned else pa.int64()
-        return pa.from_numpy_dtype(np.promote_types(field_of(a).dtype, field_of(b).dtype))
-    return _wider_time(a, b) if types.is_temporal(a) and types.is_temporal(b) else None
+        return _wider_number(a, b)
+    return common_time(a, b) if types.is_temporal(a) and types.is_temporal(b) else None
 
 
-def widened(values: pa.Array, target: pa.DataType) -> pa.Array:
-    """Raises ArrowInvalid where a value would change."""
+def widened(values: pa.Array, target: pa.DataType, name: str) -> pa.Array:
+    """Raises ArrowInvalid where a value would change, but only warns of a rounded decimal."""
     kind = values.type
     if kind == target:
         return values
     if values.null_count == len(values):
         return pa.nulls(len(values), target)
     if types.is_dictionary(kind):
-        return widened(decoded(values), target)
-    if isinstance(kind, pa.FixedShapeTensorType | pa.Bool8Type):
-        return widened(column_to_arrow(column_from_arrow(values)), target)
+        return widened(decoded(values), target, name)
+    if isinstance(kind, pa.FixedShapeTensorType | pa.Bool8Type) or kind == SPARK_VECTOR:
+        return widened(
+            column_to_arrow(column_from_arrow(values, name=name), "stored"), target, name
+        )
     if isinstance(kind, pa.BaseExtensionType):
-        return widened(values.storage, target)
+        return widened(values.storage, target, name)
     if types.is_fixed_size_list(target):
         size = target.list_size
         cells = values.values.slice(values.offset * size, len(values) * size)
-        cells = widened(cells, target.value_type)
+        cells = widened(cells, target.value_type, name)
         return pa.FixedSizeListArray.from_arrays(cells, type=target, mask=values.is_null())
     if types.is_large_list(target):
-        items, offsets = widened(values.flatten(), target.value_type), list_lengths(values)
-        return pa.LargeListArray.from_arrays(offsets_of(offsets), items, mask=values.is_null())
-    return decimals_as_floats(values) if types.is_decimal(kind) else values.cast(target)
+        return lists_of(widened(values.flatten(), target.value_type, name), values)
+    if types.is_decimal(kind) and not types.is_decimal(target):
+        if is_long_decimal(kind):
+            Decimals.of(values).check(name)
+        return decimals_as_floats(values)
+    return values.cast(target)
 
 
 def _is_number(kind: pa.DataType) -> bool:
@@ -70,12 +74,12 @@ def _is_number(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
-def _wider_time(a: pa.DataType, b: pa.DataType) -> pa.DataType | None:
-    unit = max((getattr(kind, "unit", "s") for kind in (a, b)), key=_UNITS.index)
-    if types.is_date(a) and types.is_date(b):
-        return pa.date64()
-    if all(types.is_date(kind) or types.is_timestamp(kind) for kind in (a, b)):
-        return pa.timestamp(unit, getattr(a, "tz", None) or getattr(b, "tz", None))
-    if types.is_time(a) and types.is_time(b):
-        return pa.time32(unit) if unit in ("s", "ms") else pa.time64(unit)
-    return pa.duration(unit) if types.is_duration(a) and types.is_duration(b) else None
+def _wider_number(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+    if types.is_integer(a) and types.is_integer(b) and pa.uint64() in (a, b):
+        both_unsigned = types.is_unsigned_integer(a) and types.is_unsigned_integer(b)
+        return pa.uint64() if both_unsigned else pa.int64()
+    if types.is_decimal(a) or types.is_decimal(b):
+        exact = [pa.decimal128(20, 0) if types.is_integer(kind) else kind for kind in (a, b)]
+        common = common_decimal(*exact) if all(map(types.is_decimal, exact)) else None
+        return pa.float64() if common is None else common
+    return pa.from_numpy_dtype(np.promote_types(field_of(a).dtype, field_of(b).dtype))

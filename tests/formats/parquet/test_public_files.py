@@ -5,18 +5,18 @@ import math
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 
 import feeds
 from tests.parquet_files import stored
 
 
 def leaves(name, kind, values):
-    """Each leaf's values in plain Python, by the documented mapping. None stands for a map."""
+    """Each leaf's values in plain Python, by the documented mapping."""
     if isinstance(kind, pa.BaseExtensionType):
         yield from leaves(name, kind.storage_type, values)
     elif pa.types.is_map(kind):
-        yield name, None
+        entries = [[{"key": k, "value": v} for k, v in value or ()] for value in values]
+        yield from leaves(name, pa.list_(kind.field(0)), entries)
     elif pa.types.is_struct(kind):
         for child in kind:
             inner = [value and value[child.name] for value in values]
@@ -24,8 +24,8 @@ def leaves(name, kind, values):
     elif pa.types.is_list(kind):
         lists = [value or [] for value in values]
         for leaf, flat in leaves(name, kind.value_type, [item for one in lists for item in one]):
-            items = iter(flat or ())
-            yield leaf, None if flat is None else [[next(items) for _ in one] for one in lists]
+            items = iter(flat)
+            yield leaf, [[next(items) for _ in one] for one in lists]
     else:
         yield name, [float(v) if isinstance(v, decimal.Decimal) else v for v in values]
 
@@ -42,7 +42,7 @@ def nan_as_null(value):
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def test_each_file_gives_pyarrows_values_or_names_the_column(shared_data):
+def test_each_file_gives_pyarrows_values(shared_data):
     files = sorted((shared_data / "parquet-testing").rglob("*.parquet"))
     assert len(files) > 40
     for file in files:
@@ -54,9 +54,5 @@ def test_each_file_gives_pyarrows_values_or_names_the_column(shared_data):
         feed = feeds.read_parquet(file)
         assert (list(feed.schema), feed.count(local=True)) == (list(expected), len(table)), file
         for name, values in expected.items():
-            if values is None:
-                with pytest.raises(feeds.DataError, match=f"column '{name}' in .*{file.name}"):
-                    feed.select(name).peek()
-            else:
-                found = stored(feed, [name]).get(name, [])
-                assert nan_as_null(found) == nan_as_null(values), (file, name)
+            found = stored(feed, [name]).get(name, [])
+            assert nan_as_null(found) == nan_as_null(values), (file, name)

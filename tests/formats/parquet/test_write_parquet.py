@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -5,6 +7,7 @@ import pytest
 
 import feeds
 from feeds import DataError, RecipeError
+from feeds.core.errors import StorageError
 from feeds.formats.parquet import writer as sink
 from feeds.planner.scanning import RecipeScan
 from feeds.storage.local import LocalStore
@@ -170,3 +173,31 @@ def test_text_is_no_flag(tmp_path):
     with pytest.raises(RecipeError, match="overwrite must be True or False, not 'false'"):
         numbers(1).write_parquet(tmp_path, overwrite="false", local=True)
     assert ids(tmp_path) == [0, 1]
+
+
+def test_new_rows_open_while_a_folder_written_inside_is_half_deleted(tmp_path, monkeypatch):
+    numbers().write_parquet(tmp_path / "inner", local=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStore, "delete", lambda _, paths: os.remove(paths[0]) or 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            numbers(3).write_parquet(tmp_path, overwrite=True, local=True)
+    assert ids(tmp_path) == [0, 1, 2]
+    numbers(2).write_parquet(tmp_path, overwrite=True, local=True)
+    assert (ids(tmp_path), list((tmp_path / "inner").iterdir())) == ([0, 1], [])
+
+
+def test_a_first_write_that_storage_stopped_can_be_run_again_as_it_is(tmp_path, monkeypatch):
+    def full(store, path, data, write=LocalStore.write, **options):
+        if "part-00002" in path:
+            raise StorageError("the disk is full")
+        return write(store, path, data, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(LocalStore, "write", full)
+        with pytest.raises(StorageError):
+            numbers().write_parquet(tmp_path, local=True)
+    with pytest.raises(DataError, match="interrupted"):
+        ids(tmp_path)
+    numbers().write_parquet(tmp_path, local=True)
+    assert ids(tmp_path) == list(range(1000))
+    assert pq.read_table(tmp_path).num_rows == 1000

@@ -1,0 +1,135 @@
+"""Other libraries' types, from their files to batches and back through write_parquet."""
+
+import json
+from decimal import Decimal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import feeds
+from feeds import FeedWarning, Field
+from tests.parquet_files import stored, write
+from tests.reading import rows
+
+pytestmark = pytest.mark.filterwarnings("error::feeds.FeedWarning")
+IDS = [1234567890123456789, 1234567890123456790, 1234567890123456791]
+COUNTS = pa.map_(pa.string(), pa.int64())
+VECTOR = pa.struct(
+    {
+        "type": "int8",
+        "size": "int32",
+        "indices": pa.list_(pa.int32()),
+        "values": pa.list_(pa.float64()),
+    }
+)
+VECTORS = pa.array(
+    [{"type": 1, "values": [1, 2, 3, 4]}, {"type": 0, "size": 4, "indices": [3], "values": [9]}],
+    VECTOR,
+)
+
+
+def opened(folder, *files, **options):
+    for number, columns in enumerate(files):
+        write(folder / "in" / f"{number}.parquet", columns)
+    return feeds.read_parquet(folder / "in", **options)
+
+
+def rewritten(feed, folder):
+    feed.write_parquet(folder / "out", overwrite=True, local=True)
+    return feeds.read_parquet(folder / "out")
+
+
+def decimals(values, digits=38, scale=0):
+    return pa.array(
+        [None if v is None else Decimal(v) for v in values], pa.decimal128(digits, scale)
+    )
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        decimals([*IDS, None]),
+        decimals(["0.123456789012345678901"], scale=21),
+        pa.array([1, None], pa.timestamp("ns", "Asia/Tokyo")),
+        pa.array([[1, None], None, []], pa.list_(pa.date32())),
+        pa.array([1], pa.time64("us")),
+        pa.array([1], pa.duration("s")),
+        pa.array([[("a", 1), ("b", None)], [], None], COUNTS),
+        pa.array(
+            [{"bytes": b"x", "in": {"m": [("a", 1)]}}],
+            pa.struct({"bytes": "binary", "in": pa.struct({"m": COUNTS})}),
+        ),
+        pa.array([[{"role": "user", "n": 1}], []]),
+    ],
+    ids=lambda values: str(values.type),
+)
+def test_other_readers_find_what_was_read(tmp_path, values):
+    feed = opened(tmp_path, {"x": values, "x y.z": range(len(values))})
+    assert rewritten(feed, tmp_path).schema == feed.schema
+    table = pq.read_table(tmp_path / "out")
+    assert table.column_names == ["x", "x y.z"]
+    assert table["x"].cast(values.type).equals(pa.chunked_array([values]))
+    assert pa.types.is_nested(values.type) or table["x"].type == values.type
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        pa.array([5], pa.timestamp("s", "CET")),
+        pa.array([[5]], pa.list_(pa.time32("s"))),
+        pa.array([86_400_000], pa.date64()),
+        pa.array([{"t": 5}], pa.struct({"t": pa.timestamp("s")})),
+    ],
+    ids=lambda values: str(values.type),
+)
+def test_units_that_parquet_lacks_come_back(tmp_path, values):
+    feed = feeds.from_columns(pa.table({"x": values}))
+    back = rewritten(feed, tmp_path)
+    assert (repr(back.schema), stored(back)) == (repr(feed.schema), stored(feed))
+
+
+@pytest.mark.parametrize("other", [decimals([7]), [0.5]], ids=range(2))
+def test_decimals_that_are_rounded_are_warned_of(tmp_path, other):
+    with pytest.warns(FeedWarning, match="column 'id' holds decimals with more digits"):
+        rows(opened(tmp_path, {"id": decimals(IDS)}, {"id": other}), "id")
+
+
+def test_a_map_is_aligned_lists_and_either_can_be_read_alone(place):
+    maps = pa.array([[("a", 1), ("b", 2)], []], COUNTS)
+    read = place({"a.parquet": {"m": maps, "id": [0, 1]}})
+    assert stored(read(columns="m")) == {"m.key": [["a", "b"], []], "m.value": [[1, 2], []]}
+    assert stored(read(), ["m.key"]) == {"m.key": [["a", "b"], []]}
+    assert stored(read(columns="m.value")) == {"m.value": [[1, 2], []]}
+
+
+@pytest.mark.parametrize(
+    ("other", "last"),
+    [({"v": VECTORS[:1]}, [1, 2, 3, 4]), ({"v": [[5.0]]}, [5]), ({"id": [1]}, [])],
+    ids=range(3),
+)
+def test_spark_vectors_are_one_column(tmp_path, other, last):
+    feed = opened(tmp_path, {"v": VECTORS}, other, columns="v")
+    expected = {"v": [[1, 2, 3, 4], [0, 0, 0, 9], last]}
+    assert stored(feed) == stored(rewritten(feed, tmp_path)) == expected
+
+
+def test_hugging_face_arrays_keep_their_shape(tmp_path):
+    tags = {
+        "ARROW:extension:name": "datasets.features.features.Array2DExtensionType",
+        "ARROW:extension:metadata": json.dumps([[2, 3], "int32"]),
+    }
+    field, values = (
+        pa.field("x", pa.list_(pa.list_(pa.int32())), metadata=tags),
+        [[[1, 2, 3], [4, 5, 6]]],
+    )
+    feed = opened(tmp_path, pa.table([values], pa.schema([field])))
+    for one in (feed, rewritten(feed, tmp_path)):
+        assert (one.schema["x"], one.peek()["x"].tolist()) == (Field("int32", (2, 3)), values)
+
+
+def test_all_but_floats_get_a_dictionary(tmp_path):
+    maps = pa.array([[("a", 0.5)]], pa.map_(pa.string(), pa.float32()))
+    rewritten(opened(tmp_path, {"m": maps, "s": [{"l": [1], "f": 0.5}]}), tmp_path)
+    group = pq.read_metadata(next((tmp_path / "out").glob("*.parquet"))).row_group(0)
+    assert [group.column(n).has_dictionary_page for n in range(4)] == [True, False, True, False]
