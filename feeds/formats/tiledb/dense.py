@@ -20,7 +20,7 @@ from feeds.formats.tiledb.coverage import (
     whole_rows,
 )
 from feeds.formats.tiledb.cutting import MAX_CHUNK_BYTES, KeyRange
-from feeds.formats.tiledb.member import ChunkReader, Member, chosen, counted_keys, tiling_of
+from feeds.formats.tiledb.member import ChunkReader, MemberArray, chosen, counted_keys, tiling_of
 from feeds.formats.tiledb.version import ArrayVersion
 
 PARTLY_WRITTEN = "partly written"
@@ -29,7 +29,7 @@ SMALL_TILE_BYTES = 4 << 10
 MAX_ROW_BYTES = 2 << 30
 
 
-class DenseArray(Member):
+class DenseArray(MemberArray):
     def __init__(self, version: ArrayVersion, array: Any, features: Mapping[str, Feature]) -> None:
         super().__init__(version, array, features)
         tilings = [tiling_of(dimension) for dimension in array.schema.domain]

@@ -5,25 +5,25 @@ from collections.abc import Sequence
 from feeds.core.errors import DataError
 from feeds.formats.tiledb.cutting import KeyRange
 from feeds.formats.tiledb.matrix import SparseMatrix
-from feeds.formats.tiledb.member import Member
+from feeds.formats.tiledb.member import MemberArray
 from feeds.formats.tiledb.table import SparseTable
 
 
-def shared_chunks(members: Sequence[Member]) -> list[KeyRange]:
+def shared_chunks(members: Sequence[MemberArray]) -> list[KeyRange]:
     """The cut follows the tiles of the array with the widest rows. One array is a join too."""
     _require_one_unit(members)
     row_bytes = 8 + sum(member.row_bytes for member in members)
     widest = max(members, key=lambda member: (member.row_bytes, member.identity))
     tables = [member for member in members if isinstance(member, SparseTable)]
     step = min((table.chunk_rows(row_bytes) for table in tables), default=0)
-    counted: dict[Member, list[KeyRange]] = {
+    counted: dict[MemberArray, list[KeyRange]] = {
         table: table.count(step) for table in tables if table.runs is None or table.runs[1:]
     }
     # Tables with gaps or duplicates are cut by their counts, so that gaps make no tiny chunks.
     by_count = len(counted) == len(members) and any(t.runs is None or t.runs[1:] for t in tables)
     first = members[0]
     if by_count:
-        others: list[Member] = [t for t in tables if t.keys_digest != tables[0].keys_digest]
+        others: list[MemberArray] = [t for t in tables if t.keys_digest != tables[0].keys_digest]
     else:
         others = [one for one in members[1:] if one.runs is None or one.runs != first.runs]
     if others:
@@ -34,7 +34,7 @@ def shared_chunks(members: Sequence[Member]) -> list[KeyRange]:
     return chunks
 
 
-def _require_one_unit(members: Sequence[Member]) -> None:
+def _require_one_unit(members: Sequence[MemberArray]) -> None:
     by_unit = {member.key.own.time: member.uri for member in members if member.key.own.time}
     if len(by_unit) > 1:
         found = " and ".join(f"{unit} in {uri}" for unit, uri in by_unit.items())
@@ -44,7 +44,7 @@ def _require_one_unit(members: Sequence[Member]) -> None:
         )
 
 
-def _different_rows(one: Member, other: Member) -> DataError:
+def _different_rows(one: MemberArray, other: MemberArray) -> DataError:
     remedy = "Write the same coordinates to both."
     if isinstance(one, SparseMatrix) or isinstance(other, SparseMatrix):
         remedy = "If the sparse array starts or ends with empty rows, give its shape=."

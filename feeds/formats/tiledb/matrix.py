@@ -18,7 +18,7 @@ from feeds.formats.tiledb.buffers import SCAN_CELLS, Buffers, CellType, read_spa
 from feeds.formats.tiledb.coverage import Bounds, Run, bounds, box_shape
 from feeds.formats.tiledb.cutting import CHUNK_BYTES, KeyRange, Load, Tiling, split_heavy
 from feeds.formats.tiledb.fragments import plain_coordinate
-from feeds.formats.tiledb.member import ChunkReader, Member, chosen, counted_keys, tiling_of
+from feeds.formats.tiledb.member import ChunkReader, MemberArray, chosen, counted_keys, tiling_of
 from feeds.formats.tiledb.version import ArrayVersion
 from feeds.order.arrays import Array
 
@@ -33,7 +33,7 @@ SOMA_KEY = "soma_object_type"
 AS_CELLS = 'read_tiledb(uri, shape="cells") gives a row for each cell'
 
 
-class SparseMatrix(Member):
+class SparseMatrix(MemberArray):
     def __init__(
         self,
         version: ArrayVersion,

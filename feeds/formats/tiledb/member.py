@@ -21,7 +21,7 @@ from feeds.order.arrays import Array
 ChunkReader = Callable[[Any, KeyRange, Tally], tuple[Column, dict[str, Column]]]
 
 
-class Member(ABC):
+class MemberArray(ABC):
     """Made from an open array, of which it keeps nothing that cannot be pickled."""
 
     schema: Schema  # without the first dimension

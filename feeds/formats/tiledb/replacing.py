@@ -53,14 +53,14 @@ def occupant(target: Address) -> Occupant:
     names = target.names_in()
     if _ending(names, "ready"):
         return "an array"
+    is_tiledbs = all(name in _FOLDERS or _OWN.fullmatch(name) for name in names)
     if _ending(names, "begun"):
-        return "an unfinished write"
+        return "an unfinished write" if is_tiledbs else "other files"
     if not names:
         with target.errors("open"):
             return "other files" if target.files().is_file(target.uri) else "nothing"
     if target.kind() == "array":
         return "an array"
-    is_tiledbs = all(name in _FOLDERS or _OWN.fullmatch(name) for name in names)
     return "a damaged array" if is_tiledbs else "other files"
 
 

@@ -24,7 +24,7 @@ from feeds.formats.tiledb.evolution import without_unwritten
 from feeds.formats.tiledb.fragments import digest
 from feeds.formats.tiledb.joining import shared_chunks
 from feeds.formats.tiledb.matrix import Shape, SparseMatrix
-from feeds.formats.tiledb.member import ChunkReader, Member
+from feeds.formats.tiledb.member import ChunkReader, MemberArray
 from feeds.formats.tiledb.pinned import PinnedArray
 from feeds.formats.tiledb.stitched import refuse_half_stitched
 from feeds.formats.tiledb.table import SparseTable
@@ -51,7 +51,7 @@ class TileDBSource(ListedSource):
         versions = {n: ArrayVersion.take(a, timestamp, tiles=True) for n, a in addresses.items()}
         is_shared = None in shapes and None not in addresses
         self._metadata: dict[str, object] = {}
-        self._members: dict[str | None, Member] = {}
+        self._members: dict[str | None, MemberArray] = {}
         for name, version in versions.items():
             opening = partial(_member, version, shapes.get(name, shapes.get(None)), is_shared)
             self._members[name] = version.pinned.read_once(opening)
@@ -176,7 +176,7 @@ def _member(
     shape: Extent,
     is_shared: bool,
     array: Any,
-) -> Member:
+) -> MemberArray:
     uri, schema, metadata = version.pinned.uri, array.schema, version.metadata
     refuse_half_stitched(uri, metadata)
     features = without_unwritten(version, array, attributes_of(array))
@@ -184,7 +184,7 @@ def _member(
     has_shape = schema.ndim == 1 or (schema.sparse and (shape or not is_grid))
     if not version.fragments and not has_shape and schema.current_domain.is_empty:
         raise DataError(f"{uri} is empty: no cell was ever written to it. Write its rows first.")
-    member: Member
+    member: MemberArray
     if schema.sparse and is_grid and shape != "cells":
         member = SparseMatrix(version, array, features, shape)
     elif shape is not None and not is_shared and not (schema.sparse and shape == "cells"):

@@ -20,7 +20,7 @@ from feeds.formats.tiledb.buffers import SCAN_CELLS, Buffers, CellType, read_spa
 from feeds.formats.tiledb.coverage import Run, length, merged
 from feeds.formats.tiledb.cutting import KeyRange, Tiling, chunk_rows
 from feeds.formats.tiledb.fragments import digest, plain_coordinate
-from feeds.formats.tiledb.member import ChunkReader, Member, chosen
+from feeds.formats.tiledb.member import ChunkReader, MemberArray, chosen
 from feeds.formats.tiledb.version import ArrayVersion
 from feeds.order.arrays import Array
 
@@ -28,7 +28,7 @@ MAX_RUNS = 100_000
 LABEL_ROWS = 16  # a coordinate that fewer rows share is an id
 
 
-class SparseTable(Member):
+class SparseTable(MemberArray):
     def __init__(self, version: ArrayVersion, array: Any, features: Mapping[str, Feature]) -> None:
         super().__init__(version, array, features)
         schema = array.schema

@@ -33,11 +33,13 @@ _TYPES = {"string": "U", "bytes": "blob"}
 def write_tiledb(scan: Scan, uri: object, *, overwrite: bool, config: object) -> None:
     """An array that is overwritten stays as it is until all the new rows are stored."""
     target = Address.of(uri, config, "write_tiledb")
-    _require_free(target, flag("write_tiledb's overwrite", overwrite))
+    overwrite = flag("write_tiledb's overwrite", overwrite)
+    _require_free(target, overwrite)
     layout = WrittenColumns.of({name: _storable(scan, name) for name in scan.schema})
     starts = offsets_of(scan.pool_rows())
     rows = int(starts[-1])
     tile = _tile_rows(scan, rows)
+    _require_free(target, overwrite)  # again, as counting the rows may have taken long
     with replacing(target) as place:
         _create(place.for_bookkeeping(), layout, rows, tile)
         # One timestamp for all tasks, so that no node's clock can date rows after the end.

@@ -162,6 +162,17 @@ def test_other_files_are_never_overwritten(tmp_path):
     assert (tmp_path / "notes").read_text() == "mine"
 
 
+def test_a_rerun_replaces_an_unfinished_write_and_nothing_else(tmp_path):
+    uri = tmp_path / "a"
+    with pytest.raises(feeds.FeedError, match="interrupted"):
+        written(numbers(1000).map(failing), uri)
+    (uri / "notes").write_text("mine")
+    with pytest.raises(feeds.RecipeError, match="not an array"):
+        written(numbers(2), uri)
+    (uri / "notes").unlink()
+    assert columns(written(numbers(2), uri)) == {"x": [0, 1]}
+
+
 def test_missing_folders_are_made(tmp_path):
     assert columns(written(numbers(2), tmp_path / "a" / "b" / "c")) == {"x": [0, 1]}
 
