@@ -13,7 +13,8 @@ from feeds.columns.logical import with_logical
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.core.errors import DataError
 from feeds.core.schema import is_float
-from feeds.core.warning import warn
+from feeds.core.tally import Tally
+from feeds.core.warning import warn, warning_into
 from feeds.order.arrays import Array
 
 
@@ -36,7 +37,8 @@ def _may_be_decimal(column: Column) -> bool:
 
 def _has_nulls(column: Column) -> bool:
     try:
-        column.check("")
+        with warning_into(Tally()):
+            column.check("")
     except DataError:
         return True
     return False

@@ -1,5 +1,6 @@
 """Which values a type of number can hold."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,13 @@ def exact_value(value: object, dtype: str, subject: str) -> np.generic:
     if isinstance(number, int | float):
         if kind.kind == "c" or is_float(kind):
             with np.errstate(over="ignore"):
-                return np.asarray(number, np.float64).astype(kind)[()]  # type: ignore[return-value]
+                nearest: Any = np.asarray(number, np.float64).astype(kind)[()]
+            if np.isinf(nearest) and not math.isinf(number):
+                warn(
+                    f"{subject} is {dtype}, in which {value!r} becomes infinity. Give a smaller "
+                    "value, or cast the column to a wider type first."
+                )
+            return nearest  # type: ignore[no-any-return]
         low, high = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
         if low <= number <= high and number == int(number):
             exact: np.generic = kind.type(int(number))

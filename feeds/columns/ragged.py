@@ -93,6 +93,14 @@ class Ragged(Column):
         return self.with_items(self.flat().map_cells(change))
 
     def check(self, name: str) -> None:
+        self.warn_of_nulls(name)
+        items = self.items
+        while isinstance(items, Ragged) and items.nulls is None:
+            items = items.items
+        if not isinstance(items, Dense):
+            self.flat().check(name)
+
+    def warn_of_nulls(self, name: str) -> None:
         if self.nulls is not None and self.nulls.any():
             fill = {"string": '""', "bytes": 'b""'}.get(self.field.dtype, "0")
             warn(
@@ -100,11 +108,6 @@ class Ragged(Column):
                 f'.fill_null({{"{name}": {fill}}}) to accept that, or leave those rows out with '
                 "the source's filter=."
             )
-        items = self.items
-        while isinstance(items, Ragged) and items.nulls is None:
-            items = items.items
-        if not isinstance(items, Dense):
-            self.flat().check(name)
 
 
 def _picked_lists(items: Array, offsets: Array, picks: Array) -> Array:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 
 from feeds.columns.base import Column, Index, Permutation
-from feeds.columns.fields import common_field, field_for_all, in_field
+from feeds.columns.fields import common_field, field_for_all, has_values, in_field
 from feeds.columns.joining import concat as concat
 from feeds.columns.joining import permute as permute
 from feeds.core.errors import DataError
-from feeds.core.schema import Field, Schema
+from feeds.core.schema import Field, Schema, with_members
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +50,12 @@ class Rows:
         return Rows(columns, self.count, self.origins, self.nesting)
 
     def only(self, names: Collection[str]) -> "Rows":
-        return self.with_columns({n: c for n, c in self.columns.items() if n in names})
+        """Those of the named columns and structs that are there."""
+        kept = {name: column for name, column in self.columns.items() if name in names}
+        if len(kept) < len(names):
+            members = set(with_members(self.columns, names))
+            kept = {name: column for name, column in self.columns.items() if name in members}
+        return self.with_columns(kept)
 
     def each(self, change: Callable[[Column], Column]) -> "Rows":
         return self.with_columns({name: change(c) for name, c in self.columns.items()})
@@ -139,6 +144,28 @@ def regrouped(pieces: Iterable[Rows], most: int, size_of: Callable[[Rows], int])
             nbytes += row_bytes * len(rows)
     if held:
         yield concat_rows(held)
+
+
+class SchemaCheck:
+    """`require_same_schema` over a stream of rows. A column without values has no say."""
+
+    def __init__(self) -> None:
+        self._seen: Schema | None = None
+        self._guessed: set[str] = set()
+
+    def __call__(self, rows: Rows) -> None:
+        fields = rows.schema
+        if self._seen is None:
+            self._seen = fields
+            self._guessed = {name for name in fields if not has_values(rows[name])}
+            return
+        for name in fields.keys() & self._seen.keys():
+            if name in self._guessed:
+                self._seen[name] = fields[name]
+                self._guessed -= {name} if has_values(rows[name]) else set()
+            elif fields[name] != self._seen[name] and not has_values(rows[name]):
+                fields[name] = self._seen[name]
+        require_same_schema(self._seen, fields, rows.where)
 
 
 def require_same_schema(first: Schema, other: Schema, where: str = "") -> None:

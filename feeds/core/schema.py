@@ -2,14 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
 import numpy as np
 
 from feeds.core.errors import DataError, RecipeError, nearest_names
+
+T = TypeVar("T")
 
 TEXT_TYPES = ("string", "bytes")
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)  # the import also teaches numpy the name
@@ -98,16 +100,29 @@ def common_dtype(dtypes: Collection[np.dtype] | Collection[str]) -> np.dtype:
     return np.result_type(*kinds)
 
 
-def members(schema: Collection[str], name: str) -> list[str]:
-    """The columns that a name stands for: its own, or else the fields of that struct."""
-    if name in schema:
-        return [name]
-    return [other for other in schema if other.startswith(f"{name}.")] or [name]
+def structs_of(columns: Iterable[str]) -> dict[str, list[str]]:
+    """Each name that comes before a dot, with the columns whose names begin so."""
+    structs: dict[str, list[str]] = {}
+    for name in (name for name in columns if "." in name):
+        parts = name.split(".")
+        for end in range(1, len(parts)):
+            structs.setdefault(".".join(parts[:end]), []).append(name)
+    return structs
 
 
-def with_members(schema: Collection[str], names: Iterable[str]) -> tuple[str, ...]:
+def by_member(columns: Collection[str], given: Mapping[str, T]) -> dict[str, T]:
+    """`given`, with a struct's entry repeated for those of its fields that have none."""
+    structs = {} if all(name in columns for name in given) else structs_of(columns)
+    found: dict[str, T] = {}
+    for name, value in given.items():
+        for member in [name] if name in columns else structs.get(name, [name]):
+            found[member] = given.get(member, value)
+    return found
+
+
+def with_members(columns: Collection[str], names: Iterable[str]) -> tuple[str, ...]:
     """`names`, with each struct's fields in its place."""
-    return tuple(dict.fromkeys(member for name in names for member in members(schema, name)))
+    return tuple(by_member(columns, dict.fromkeys(names)))
 
 
 def column_names(columns: str | Iterable[str], call: str) -> tuple[str, ...]:
@@ -133,8 +148,8 @@ def field_named(schema: Schema, name: str, call: str) -> Field:
 def require_columns(schema: Schema, names: Iterable[str], call: str) -> None:
     for name in names:
         if name not in schema:
-            if (fields := members(schema, name)) != [name]:
-                raise RecipeError(f"{call} takes one field of the struct {name!r}: {fields}.")
+            if fields := structs_of(schema).get(name):
+                raise RecipeError(f"{call}: {name!r} is a struct. Name one of {fields}.")
             raise RecipeError(f"{call}: there is no column {name!r}. {nearest_names(name, schema)}")
 
 

@@ -1,24 +1,35 @@
 """Replacing nulls."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 
 from feeds.columns.base import Column, Dense
+from feeds.columns.decimals import Decimals
 from feeds.columns.exact import exact_value, python_value
 from feeds.columns.nullable import Nullable
+from feeds.columns.padded import Padded
+from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text
 from feeds.core.errors import RecipeError
-from feeds.core.schema import Field, Schema, field_named
+from feeds.core.schema import Field, Schema, by_member, field_named, is_float
 from feeds.stages.base import RowStage, Spec, in_place
+from feeds.stages.naming import NamingStage
 
 Value = bool | int | float | str | bytes | np.generic
 
 
-class FillNull(RowStage):
-    """Replaces nulls, and NaN, by `{column: value}`. One value fills every column of its kind."""
+class FillNull(NamingStage, RowStage):
+    """Replaces nulls, and NaN, by `{column: value}`. One value fills every column of its kind.
+
+    A null list becomes an empty one.
+    """
 
     def __init__(self, value: Value | Mapping[str, Value]) -> None:
         given = value.values() if isinstance(value, Mapping) else [value]
@@ -32,23 +43,30 @@ class FillNull(RowStage):
             else python_value(value)
         )
 
+    @property
+    def named(self) -> Collection[str]:
+        return self._value if isinstance(self._value, dict) else ()
+
     def spec(self, schema: Schema) -> Spec:
-        if not isinstance(self._value, dict):
-            return in_place({n: f for n, f in schema.items() if _is_kind(self._value, f)})
-        for name, value in self._value.items():
+        values = self._values(schema)
+        for name, value in values.items() if isinstance(self._value, dict) else ():
             _typed(value, name, field_named(schema, name, "fill_null"))
-        return in_place({name: schema[name] for name in self._value})
+        return in_place({name: schema[name] for name in values})
 
     def apply(self, rows: Rows) -> Rows:
-        values = self._value
-        if not isinstance(values, dict):
-            values = {n: values for n, f in rows.schema.items() if _is_kind(values, f)}
         filled = {
-            name: rows[name].map_cells(partial(_filled, value=value, name=name))
-            for name, value in values.items()
+            name: _without_null_lists(rows[name].map_cells(partial(_filled, value, name)))
+            for name, value in self._values(rows.schema).items()
             if name in rows.columns
         }
         return rows.with_columns(rows.columns | filled)
+
+    def _values(self, schema: Schema) -> dict[str, object]:
+        """By column. A struct's value fills those of its fields that are of its kind."""
+        if not isinstance(given := self._value, dict):
+            return {name: given for name, field in schema.items() if _is_kind(given, field)}
+        values = by_member(schema, given).items()
+        return {name: one for name, one in values if name in given or _is_kind(one, schema[name])}
 
     def __str__(self) -> str:
         return f"fill_null({self._value!r})"
@@ -68,13 +86,28 @@ def _typed(value: object, name: str, field: Field) -> object:
     )
 
 
-def _filled(cells: Column, value: object, name: str) -> Column:
+def _filled(value: object, name: str, cells: Column) -> Column:
     if isinstance(cells, Text):
         return Text(cells.values.fill_null(value))
+    if isinstance(cells, Decimals):
+        with contextlib.suppress(pa.ArrowException, TypeError, ArithmeticError):
+            fill = pa.scalar(Decimal(str(value)), cells.kind)
+            return cells.with_exact(cells.exact().fill_null(fill))
+        cells = cells.expand()  # the value is no such decimal
     if isinstance(cells, Nullable):
         values, nulls = cells.values, cells.nulls
     else:
         values = cells.array()
-        if values.dtype.kind not in "fc" or not (nulls := np.isnan(values)).any():
+        has_nan = values.dtype.kind == "c" or is_float(values.dtype)
+        if not has_nan or not (nulls := np.isnan(values)).any():
             return cells
-    return Dense(np.where(nulls, np.asarray(_typed(value, name, cells.field)), values))
+    field = cells.field
+    return Dense(np.where(nulls, np.asarray(_typed(value, name, field)), values), field.time)
+
+
+def _without_null_lists(column: Column) -> Column:
+    if isinstance(column, Padded):
+        return replace(column, rows=replace(column.rows, nulls=None))
+    if isinstance(column, Ragged):
+        return replace(column, items=_without_null_lists(column.items), nulls=None)
+    return column

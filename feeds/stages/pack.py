@@ -47,7 +47,7 @@ class Pack(NativeStage):
                 "would be packed as tokens. Leave out the pad, or else the mask."
             )
         writes = {
-            name: Field(field.dtype, (width, *field.shape[1:])),
+            name: field.reshaped((width, *field.shape[1:])),
             f"{name}_mask": Field("bool", (width,)),
             f"{name}_segment": Field("int64", (width,)),
             f"{name}_position": Field("int64", (width,)),
@@ -64,8 +64,9 @@ class Pack(NativeStage):
         for piece in pieces:
             is_plain = isinstance(piece[name], Ragged)
             for rows in [piece] if is_plain else piece.slices(context.calls.most_rows):
-                rows = rows.with_columns({name: as_ragged(rows[name], name, "pack")})
-                lengths = rows[name].lengths()
+                lists = as_ragged(rows[name], name, "pack")
+                lists.warn_of_nulls(name)
+                rows, lengths = rows.with_columns({name: lists}), lists.lengths()
                 if not self._split and lengths.max(initial=0) > self._length:
                     raise DataError(
                         f"column {name!r}{rows.where} has a row of length {lengths.max()}, above "

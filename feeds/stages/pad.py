@@ -5,20 +5,21 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense
+from feeds.columns.base import Column
 from feeds.columns.exact import exact_value, python_value
-from feeds.columns.nullable import Nullable
+from feeds.columns.nullable import reshaped
 from feeds.columns.padded import Frame, Mask, Padded, lists_cut_to
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, RecipeError, one_of, whole_number
-from feeds.core.schema import Field, Schema, column_names, field_named, require_unused
+from feeds.core.schema import Field, Schema, column_names, field_named, require_unused, with_members
 from feeds.stages.base import RowStage, Spec
+from feeds.stages.naming import NamingStage
 
 MAX_WIDTH = 1 << 26
 
 
-class Pad(RowStage):
+class Pad(NamingStage, RowStage):
     """Pads the first axis to `length`, or to the batch's longest, and adds `<column>_mask`.
 
     A row above `length` or `max_length` is an error, unless `truncate` says which end to cut. The
@@ -57,20 +58,25 @@ class Pad(RowStage):
     def pads_to_batch(self) -> bool:
         return self._length is None
 
+    @property
+    def named(self) -> tuple[str, ...]:
+        return self._columns
+
     def spec(self, schema: Schema) -> Spec:
-        require_unused(schema, [f"{name}_mask" for name in self._columns], "pad")
+        names = with_members(schema, self._columns)
+        require_unused(schema, [f"{name}_mask" for name in names], "pad")
         result = {}
-        for name in self._columns:
+        for name in names:
             field = sequence_field(schema, name, "pad")
             exact_value(self._value, field.dtype, f"pad: column {name!r}")
-            result[name] = Field(field.dtype, (self._frame.width, *field.shape[1:]))
+            result[name] = field.reshaped((self._frame.width, *field.shape[1:]))
             result[f"{name}_mask"] = Field("bool", (self._frame.width,))
-        made_from = {name + end: [name] for name in self._columns for end in ("", "_mask")}
-        return Spec(reads=self._columns, writes=result, made_from=made_from)
+        made_from = {name + end: [name] for name in names for end in ("", "_mask")}
+        return Spec(reads=names, writes=result, made_from=made_from)
 
     def apply(self, rows: Rows) -> Rows:
         columns = dict(rows.columns)
-        for name in filter(rows.columns.__contains__, self._columns):
+        for name in filter(rows.columns.__contains__, with_members(rows.columns, self._columns)):
             lists = self._fitted(as_ragged(rows[name], name, "pad"), f"{name!r}{rows.where}")
             fill = exact_value(self._value, lists.field.dtype, f"pad: column {name!r}")
             columns[name] = Padded(lists, fill, self._frame)
@@ -133,13 +139,14 @@ def as_ragged(column: Column, name: str, call: str) -> Ragged:
     """A column of sequences as lists, even if its type says that all are equally long."""
     if column.shaped_by_batch:
         raise RecipeError(f"{call}: column {name!r} is already padded. Leave that pad out.")
+    if None in column.field.shape[1:]:  # a function's earlier rows may not have shown it
+        raise DataError(
+            f"{call}: column {name!r} has rows of {column.field}, and only its first axis may "
+            "vary. Give the other axes one size in a map."
+        )
     plain = column if isinstance(column, Ragged) else column.expand()
     if isinstance(plain, Ragged):
         return plain
-    assert isinstance(plain, Dense | Nullable)
-    count, length, *cell = plain.values.shape
-    values = plain.values.reshape(count * length, *cell)
-    items: Column = Dense(values)
-    if isinstance(plain, Nullable):
-        items = Nullable(values, plain.nulls.reshape(values.shape), plain.origin)
-    return Ragged.of_lengths(items, np.full(count, length))
+    length, *cell = (size or 0 for size in plain.field.shape)
+    items = reshaped(plain, (len(plain) * length, *cell))
+    return Ragged.of_lengths(items, np.full(len(plain), length))

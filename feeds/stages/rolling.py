@@ -10,17 +10,19 @@ from feeds.columns.base import Column
 from feeds.columns.rows import Rows, concat_rows
 from feeds.columns.windows import Windows
 from feeds.core.errors import RecipeError
-from feeds.core.schema import Field, Schema, field_named, require_unused
+from feeds.core.schema import Schema, field_named, require_unused, with_members
 from feeds.core.tally import Tally
+from feeds.core.warning import warn
 from feeds.order import rolling
 from feeds.order.arrays import Array
 from feeds.stages.base import Spec
+from feeds.stages.naming import NamingStage
 from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
 from feeds.stages.split import require_key
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rolling(PlacedStage):
+class Rolling(NamingStage, PlacedStage):
     """A chunk makes the windows that start in it."""
 
     columns: tuple[str, ...]
@@ -41,26 +43,31 @@ class Rolling(PlacedStage):
     def overlap(self) -> int:
         return (self.span - 1) // self.stride
 
+    @property
+    def named(self) -> tuple[str, ...]:
+        return self.columns
+
     def spec(self, schema: Schema) -> Spec:
         if self.by is not None:
             require_key(schema, self.by, "rolling")
-        if self.by in self.columns:
+        names = with_members(schema, self.columns)
+        if self.by in names:
             raise RecipeError(f"rolling: {self.by!r} is both in the windows and their by column.")
         result, made_from = {}, {}
-        for name in self.columns:
+        for name in names:
             field = field_named(schema, name, "rolling")
             if field.is_text or field.is_ragged:
                 raise RecipeError(
                     f"rolling needs numbers of one shape, but {name!r} is {field}. Tokenize or "
                     "pad it first; to cut sequences into rows of one length, use pack or slide."
                 )
-            result[name] = Field(field.dtype, (self.size, *field.shape))
+            result[name] = field.reshaped((self.size, *field.shape))
             made_from[name] = [name]
             if self.horizon:
                 made_from[f"{name}_future"] = [name]
                 require_unused(schema, [f"{name}_future"], "rolling")
-                result[f"{name}_future"] = Field(field.dtype, (self.horizon, *field.shape))
-        return Spec(reads=self.columns, writes=result, made_from=made_from)
+                result[f"{name}_future"] = field.reshaped((self.horizon, *field.shape))
+        return Spec(reads=names, writes=result, made_from=made_from)
 
     @property
     def description(self) -> str:
@@ -70,6 +77,7 @@ class Rolling(PlacedStage):
         geometry = (survey.group_bounds, self.span, self.stride)
         before = rolling.windows_before(survey.chunk_bounds, *geometry)
         counts = np.diff(before)
+        self._warn_of_short_series(np.diff(survey.group_bounds))
         borrowed = np.zeros_like(counts)
         last_starts = rolling.window_starts(before[1:][counts > 0] - 1, *geometry)
         borrowed[counts > 0] = last_starts + self.span - survey.chunk_bounds[1:][counts > 0]
@@ -78,6 +86,14 @@ class Rolling(PlacedStage):
             borrowed=np.maximum(borrowed, 0),
             dropped=(("rolling", rolling.rows_in_no_window(*geometry)),),
         )
+
+    def _warn_of_short_series(self, lengths: Array) -> None:
+        if short := np.count_nonzero((lengths > 0) & (lengths < self.span)):
+            warn(
+                f"{self}: {short:,} of {len(lengths):,} series have fewer than the {self.span} "
+                "rows that a window takes, and are left out. Make the window smaller, or filter "
+                "them out first."
+            )
 
     def cutter(self, survey: Survey, chunk: int) -> Cutter:
         start, stop = survey.chunk_bounds[chunk : chunk + 2].tolist()
@@ -106,9 +122,10 @@ class Rolling(PlacedStage):
         columns: dict[str, Column] = {}
         futures: dict[str, Column] = {}
         first, last = int(starts[0]), int(starts[-1])
+        names = set(with_members(rows.columns, self.columns))
         is_run = last - first + 1 == len(starts)
         for name, column in rows.columns.items():
-            if name not in self.columns:
+            if name not in names:
                 columns[name] = column.take(slice(first, last + 1) if is_run else starts)
                 continue
             series = column.expand().compact()

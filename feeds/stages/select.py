@@ -1,11 +1,19 @@
 """Choosing and naming columns."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from feeds.columns.rows import Rows
 from feeds.core.errors import RecipeError
-from feeds.core.schema import Schema, column_names, require_columns, require_unused
+from feeds.core.schema import (
+    Schema,
+    by_member,
+    column_names,
+    require_columns,
+    require_unused,
+    with_members,
+)
 from feeds.stages.base import RowStage, Spec
+from feeds.stages.naming import NamingStage
 
 
 class Select(RowStage):
@@ -17,24 +25,28 @@ class Select(RowStage):
         self._columns = column_names(columns, "select")
 
     def spec(self, schema: Schema) -> Spec:
-        require_columns(schema, self._columns, "select")
-        return Spec(reads=(), writes={}, drops=schema.keys() - set(self._columns))
+        kept = with_members(schema, self._columns)
+        require_columns(schema, kept, "select")
+        return Spec(reads=(), writes={}, drops=schema.keys() - set(kept))
 
     def output_schema(self, schema: Schema) -> Schema:
         self.spec(schema)
-        return {name: schema[name] for name in self._columns}
+        return {name: schema[name] for name in with_members(schema, self._columns)}
 
     def inputs(self, wanted: set[str] | None, schema: Schema | None) -> set[str]:
-        return set(self._columns) if wanted is None or schema is None else wanted
+        if wanted is None or schema is None:
+            return set(with_members(schema or (), self._columns))
+        return wanted
 
     def apply(self, rows: Rows) -> Rows:
-        return rows.with_columns({n: rows[n] for n in self._columns if n in rows.columns})
+        kept = with_members(rows.columns, self._columns)
+        return rows.with_columns({name: rows[name] for name in kept if name in rows.columns})
 
     def __str__(self) -> str:
         return f"select({list(self._columns)})"
 
 
-class Rename(RowStage):
+class Rename(NamingStage, RowStage):
     """Renames columns by `{old: new}`."""
 
     def __init__(self, mapping: Mapping[str, str]) -> None:
@@ -44,22 +56,36 @@ class Rename(RowStage):
             raise RecipeError(f"rename takes {{old name: new name}}, not {mapping!r}.")
         self._mapping = dict(mapping)
 
+    @property
+    def named(self) -> Collection[str]:
+        return self._mapping
+
     def spec(self, schema: Schema) -> Spec:
-        require_columns(schema, self._mapping, "rename")
-        require_unused(schema.keys() - self._mapping.keys(), self._mapping.values(), "rename")
+        names = self._names(schema)
+        require_columns(schema, names, "rename")
+        require_unused(schema.keys() - names.keys(), names.values(), "rename")
         return Spec(
-            reads=list(self._mapping),
-            writes={new: schema[old] for old, new in self._mapping.items()},
-            drops=list(self._mapping),
-            made_from={new: [old] for old, new in self._mapping.items()},
+            reads=list(names),
+            writes={new: schema[old] for old, new in names.items()},
+            drops=list(names),
+            made_from={new: [old] for old, new in names.items()},
         )
 
     def output_schema(self, schema: Schema) -> Schema:
         self.spec(schema)
-        return {self._mapping.get(name, name): field for name, field in schema.items()}
+        names = self._names(schema)
+        return {names.get(name, name): field for name, field in schema.items()}
 
     def apply(self, rows: Rows) -> Rows:
-        return rows.with_columns({self._mapping.get(n, n): c for n, c in rows.columns.items()})
+        names = self._names(rows.columns)
+        columns = {names.get(name, name): column for name, column in rows.columns.items()}
+        nesting = {names.get(name, name): levels for name, levels in rows.nesting.items()}
+        return Rows(columns, len(rows), rows.origins, nesting)
+
+    def _names(self, columns: Collection[str]) -> dict[str, str]:
+        """`{old: new}` for columns. A struct's fields keep their own part of the name."""
+        named = by_member(columns, {name: name for name in self._mapping})
+        return {old: self._mapping[name] + old[len(name) :] for old, name in named.items()}
 
     def __str__(self) -> str:
         return f"rename({self._mapping})"

@@ -7,11 +7,21 @@ import numpy as np
 from feeds.columns.base import Column, Dense
 from feeds.columns.rows import Rows, concat_rows
 from feeds.core.errors import DataError, RecipeError
-from feeds.core.schema import Field, Schema, column_names, field_named, fixed_bytes, require_unused
+from feeds.core.schema import (
+    Field,
+    Schema,
+    column_names,
+    field_named,
+    fixed_bytes,
+    require_unused,
+    with_members,
+)
 from feeds.core.tally import Tally
+from feeds.core.warning import warn
 from feeds.order.arrays import Array, offsets_of
 from feeds.order.windows import FILLED_EDGES, WHOLE, piece_counts, piece_ends, piece_origins
 from feeds.stages.base import Context, RowStage, Spec
+from feeds.stages.naming import NamingStage
 from feeds.windows import sliding
 from feeds.windows.cutting import Wholes, piece_field
 from feeds.windows.sliding import ORIGIN, SlidingWindow
@@ -20,7 +30,7 @@ OUTPUT_BYTES = 8 << 20  # of places and repeated values, made at a time
 SHARED_ROW_BYTES = 128  # a repeated row above this size is held once
 
 
-class Slide(RowStage):
+class Slide(NamingStage, RowStage):
     """Cuts each row into the window's pieces, repeats other columns, and adds `window_origin`."""
 
     rows = "any"
@@ -35,35 +45,39 @@ class Slide(RowStage):
     def overlap(self) -> int | None:
         return None if any(rule.may_overlap for rule in self._rules) else 0
 
+    @property
+    def named(self) -> tuple[str, ...]:
+        return self._columns
+
     def spec(self, schema: Schema) -> Spec:
         require_unused(schema, [ORIGIN], "slide")
-        result = {}
-        for name in self._columns:
+        names, result = with_members(schema, self._columns), {}
+        for name in names:
             field, subject = field_named(schema, name, "slide"), f"slide: column {name!r}"
             if field.is_text:
                 raise RecipeError(f"{subject} holds {field}, not numbers. Tokenize it first.")
             sliding.check_fit(self._window, field.shape, f"slide: a row of {name!r}")
             result[name] = piece_field(self._window, field, subject)
         for axis in self._cut_axes:
-            if len({schema[name].shape[axis] for name in self._columns} - {None}) > 1:
-                raise RecipeError(_unequal({name: schema[name].shape for name in self._columns}))
+            if len({schema[name].shape[axis] for name in names} - {None}) > 1:
+                raise RecipeError(_unequal({name: schema[name].shape for name in names}))
         return Spec(
-            reads=self._columns,
+            reads=names,
             writes=result | {ORIGIN: Field("int64", (len(self._rules),))},
-            made_from={name: [name] for name in self._columns} | {ORIGIN: []},
+            made_from={name: [name] for name in names} | {ORIGIN: []},
         )
 
     def chosen_by(self, schema: Schema) -> list[str]:
-        return [self._columns[0]]  # the others are as long
+        return [with_members(schema, self._columns)[0]]  # the others are as long
 
     @property
     def description(self) -> str:
         return f"{self} of {list(self._columns)}"
 
     def rows_per_row(self, schema: Schema | None) -> int | None:
-        count = 1
+        count, names = 1, with_members(schema or (), self._columns)
         for axis in self._cut_axes:
-            lengths = (schema[name].shape[axis] for name in self._columns) if schema else ()
+            lengths = (schema[name].shape[axis] for name in names) if schema else ()
             if (length := next((n for n in lengths if n is not None), None)) is None:
                 return None
             count *= int(self._rules[axis].counts(np.array(length)))
@@ -81,12 +95,18 @@ class Slide(RowStage):
 
     def _cut(self, rows: Rows, tally: Tally) -> Iterator[Rows]:
         """At least one part, if only an empty one."""
-        wholes = {name: _wholes(rows, name) for name in self._columns if name in rows.columns}
+        names = with_members(rows.columns, self._columns)
+        wholes = {name: _wholes(rows, name) for name in names if name in rows.columns}
         shapes = {name: whole.shapes for name, whole in wholes.items()}
         first = self._common_shapes(shapes, rows.where)
         counts = piece_counts(self._rules, first).prod(axis=1)
         tally.note("slide", counts)
-        tally.drop("slide", int(np.count_nonzero(counts == 0)))
+        if small := int(np.count_nonzero(counts == 0)):
+            tally.drop("slide", small)
+            warn(
+                f"{self}: some rows of {names[0]!r} are too small for one piece, and are left out. "
+                'Give the window edge="constant" to fill them up, or filter them out first.'
+            )
         if self._window.edge in FILLED_EDGES:
             wholes = {name: self._filled(whole, counts) for name, whole in wholes.items()}
         fields = {name: piece_field(self._window, rows[name].field, name) for name in wholes}

@@ -11,7 +11,7 @@ from feeds.columns.base import Column
 from feeds.columns.rows import Rows
 from feeds.columns.text import Text, text_buffers
 from feeds.core.errors import DataError, RecipeError
-from feeds.core.schema import Schema, field_named
+from feeds.core.schema import Schema, field_named, is_float
 from feeds.core.tally import Tally
 from feeds.order import split
 from feeds.order.arrays import Array, ranges
@@ -166,7 +166,7 @@ def _keys(column: Column) -> Array:
     """A uint64 for each row that depends on its value alone, and not on the width of its type."""
     if not isinstance(column, Text):
         values = column.array()
-        if values.dtype.kind != "f":
+        if not is_float(values.dtype):
             return values.astype(np.uint64)
         canonical = np.where(np.isnan(values), np.nan, values.astype(np.float64) + 0.0)
         return canonical.view(np.uint64)

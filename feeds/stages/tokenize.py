@@ -8,8 +8,10 @@ from feeds.columns.base import Column, Dense
 from feeds.columns.derived import widened
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
+from feeds.columns.text import Text
 from feeds.core.errors import DataError, RecipeError, one_of
 from feeds.core.schema import Field, Schema
+from feeds.core.warning import warn
 from feeds.order.arrays import Array, offsets_of
 from feeds.stages.base import RowStage, Spec, in_place
 from feeds.stages.fitted.encoders import encoder_of
@@ -38,6 +40,12 @@ class Tokenize(RowStage):
     def apply(self, rows: Rows) -> Rows:
         if (name := self._column) not in rows.columns:
             return rows
+        if isinstance(texts := rows[name], Text) and texts.values.null_count:
+            empty = '""' if texts.field.dtype == "string" else 'b""'
+            warn(
+                f"tokenize: column {name!r} has null text, which is taken as empty. Add "
+                f'.fill_null({{"{name}": {empty}}}) to accept that, or filter those rows out.'
+            )
         try:
             return rows.with_columns(rows.columns | {name: self._ids(rows[name])})
         except DataError as error:

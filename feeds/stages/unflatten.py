@@ -14,7 +14,7 @@ from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.core.errors import DataError, RecipeError
-from feeds.core.schema import Field, Schema, column_names, field_named, require_unused
+from feeds.core.schema import Schema, column_names, field_named, require_unused
 from feeds.stages.base import RowStage, Spec
 
 Shape = tuple[int, ...]
@@ -50,7 +50,7 @@ class Unflatten(RowStage):
             raise RecipeError(self._mismatch(size, ""))
         rest = {name: other for name, other in schema.items() if name != self._column}
         require_unused(rest, self._shapes, "unflatten")
-        writes = {name: Field(field.dtype, shape) for name, shape in self._shapes.items()}
+        writes = {name: field.reshaped(shape) for name, shape in self._shapes.items()}
         return Spec(reads=[self._column], writes=writes, drops=[self._column])
 
     def apply(self, rows: Rows) -> Rows:
@@ -64,9 +64,9 @@ class Unflatten(RowStage):
             values = flat.values.reshape(len(rows), self._size)[:, cells].reshape(len(rows), *shape)
             if isinstance(flat, Nullable):
                 nulls = flat.nulls.reshape(len(rows), self._size)[:, cells].reshape(values.shape)
-                columns[name] = with_nulls(values, nulls, flat.origin)
+                columns[name] = with_nulls(values, nulls, flat.origin, flat.time)
             else:
-                columns[name] = Dense(values)
+                columns[name] = Dense(values, flat.time)
         return rows.with_columns(columns)
 
     def _flat(self, rows: Rows) -> Dense | Nullable:
@@ -78,7 +78,7 @@ class Unflatten(RowStage):
             column = column.items
         if isinstance(column, Nullable):
             return column
-        return Dense(column.array().reshape(len(rows), self._size))
+        return Dense(column.array().reshape(len(rows), self._size), column.field.time)
 
     def _mismatch(self, size: int, where: str) -> str:
         return (

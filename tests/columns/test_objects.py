@@ -12,7 +12,7 @@ from scipy import sparse
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.conforming import conform, mixed_schema, settled, undecided
 from feeds.columns.objects import rows_from_user, rows_to_numpy, with_times_of
-from feeds.columns.rows import concat_rows, require_same_schema
+from feeds.columns.rows import SchemaCheck, concat_rows, require_same_schema
 from feeds.core.errors import DataError, FeedWarning, RecipeError
 from feeds.core.schema import Field
 
@@ -209,3 +209,11 @@ def test_times_of_two_units_are_joined_in_the_finer_or_refused():
         mixed_schema({"a": coarse.schema, "b": one(np.ones(1, "m8[s]")).schema})
     with pytest.warns(FeedWarning, match="without a unit"):
         mixed_schema({"a": coarse.schema, "b": one([1]).schema})
+
+
+def test_a_stream_of_rows_is_held_to_its_first_values():
+    check = SchemaCheck()
+    for values in ([None], [None], ["a"], [NAN], ["b"]):
+        check(one(values))
+    with pytest.raises(DataError, match="string in some rows and int64 in others"):
+        check(one([1]))

@@ -12,6 +12,7 @@ from feeds.columns.windows import Windows
 from tests.reading import batches, rows, write_parts
 from tests.stages.cutting import by_every_route, cuts, joined, stored
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*series have fewer")
 groups = st.lists(st.integers(1, 14), min_size=1, max_size=4)
 
 

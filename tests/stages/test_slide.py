@@ -18,6 +18,9 @@ from tests.reading import batches, rows, write_parts
 from tests.windows.plain import cases, numbered, shapes
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*too small for one piece")
+
+
 def found(feed, **options):
     with feed.batch(50).loader(local=True, **options) as loader:
         return [

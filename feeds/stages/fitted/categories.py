@@ -20,7 +20,7 @@ from feeds.columns.rows import Rows
 from feeds.columns.scan import Scan
 from feeds.columns.text import Text
 from feeds.core.errors import DataError, RecipeError, whole_number
-from feeds.core.schema import Field, Schema, field_named
+from feeds.core.schema import Field, Schema, field_named, is_float, with_members
 from feeds.order.arrays import Array
 from feeds.stages.base import RowStage, Spec, in_place
 from feeds.stages.fitted import saving
@@ -122,6 +122,7 @@ class Categories(RowStage):
 def fit_categories(
     scan: Scan, columns: Sequence[str], *, min_count: int, max_size: int | None
 ) -> Categories:
+    columns = with_members(scan.schema, columns)
     for name in columns:
         _category_field(scan.schema, name, "fit_categories")
     min_count = whole_number("fit_categories' min_count", min_count)
@@ -171,7 +172,7 @@ def _cells(column: Column) -> tuple[pa.Array, tuple[int, ...]]:
     if isinstance(cells, Nullable):
         return pa.array(cells.values.ravel(), mask=cells.nulls.ravel()), cells.values.shape
     values = cells.array()
-    if values.dtype.kind == "f":
+    if is_float(values.dtype):
         values = values.astype(np.float64) + 0.0  # Arrow tells -0.0 from 0.0
     return pa.array(values.ravel(), from_pandas=True), values.shape
 

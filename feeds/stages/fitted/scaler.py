@@ -10,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from feeds.columns.arrays import innermost
 from feeds.columns.base import Column, Dense
+from feeds.columns.conforming import conform
+from feeds.columns.decimals import Decimals
 from feeds.columns.nullable import Nullable
-from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
 from feeds.columns.scan import Scan
 from feeds.core.errors import DataError, RecipeError
-from feeds.core.schema import Schema
+from feeds.core.schema import Schema, with_members
 from feeds.order.arrays import Array
 from feeds.stages.base import RowStage, Spec, in_place
 from feeds.stages.cast import real_numbers
@@ -88,7 +90,9 @@ class Scaler(RowStage):
                     f"Scaler: column {name!r} is {field}, but was fitted with last axes of "
                     f"{mean.shape}. Fit it where it is used."
                 )
-            result[name] = replace(field, dtype=_scaled_dtype(field.dtype), sparse=False)
+            result[name] = replace(
+                field, dtype=_scaled_dtype(field.dtype), sparse=False, logical=None
+            )
         return in_place(result)
 
     def apply(self, rows: Rows) -> Rows:
@@ -160,10 +164,10 @@ _NO_MOMENTS = _Moments(np.array(0), np.array(0.0), np.array(0.0))
 
 
 def fit_scaler(scan: Scan, columns: Sequence[str]) -> Scaler:
-    for name in columns:
-        real_numbers(scan.schema, name, "fit_scaler")
+    columns = with_members(scan.schema, columns)
+    fields = {name: real_numbers(scan.schema, name, "fit_scaler") for name in columns}
     totals = dict.fromkeys(columns, _NO_MOMENTS)
-    for found in scan.map(partial(_pool_moments, columns), "measuring columns"):
+    for found in scan.map(partial(_pool_moments, fields), "measuring columns"):
         totals = {name: totals[name] + found[name] for name in columns}
     for name, total in totals.items():
         if not total.count.all():
@@ -177,10 +181,11 @@ def fit_scaler(scan: Scan, columns: Sequence[str]) -> Scaler:
     )
 
 
-def _pool_moments(names: Sequence[str], pool: int, pieces: Iterator[Rows]) -> dict[str, _Moments]:
-    totals = dict.fromkeys(names, _NO_MOMENTS)
-    for piece in pieces:
-        for name in names:
+def _pool_moments(fields: Schema, pool: int, pieces: Iterator[Rows]) -> dict[str, _Moments]:
+    totals = dict.fromkeys(fields, _NO_MOMENTS)
+    for given in pieces:
+        piece = conform(given, fields)  # the axes that have a mean for each cell must not vary
+        for name in fields:
             if piece[name].shaped_by_batch:
                 raise RecipeError(f"fit_scaler: column {name!r} is padded. Fit it before pad.")
             for rows in piece.only([name]).slices_within(SLICE_BYTES):
@@ -196,9 +201,9 @@ def _pool_moments(names: Sequence[str], pool: int, pieces: Iterator[Rows]) -> di
 
 def _floats(column: Column) -> Array:
     """A new float64 array with NaN for null. Ragged axes are joined with the rows."""
-    cells = column.expand()
-    while isinstance(cells, Ragged):
-        cells = cells.items
+    cells = innermost(column)
+    if not isinstance(cells, Decimals):  # which are meant to be rounded here
+        cells = innermost(cells.expand())
     if isinstance(cells, Nullable):
         return np.where(cells.nulls, np.nan, cells.values.astype(np.float64))
     return cells.array().astype(np.float64)

@@ -35,16 +35,34 @@ class Splitter:
 
     def __call__(self, texts: pa.Array) -> tuple[pa.Array, Array]:
         """The tokens of all texts, one text after another, and how many each has."""
-        if text_buffers(texts)[0].max(initial=0) > 127:
-            texts = pc.utf8_normalize(texts, "NFC")
-            texts = pc.utf8_lower(texts) if self.lower else texts
-        elif self.lower:
-            texts = pc.ascii_lower(texts)
+        texts = self._normal(texts)
         if self.tokens == "characters":
             return _characters(texts)
         if callable(self.tokens):
             return _without_empty(_called(self.tokens, texts))
         return _without_empty(pc.utf8_split_whitespace(texts))
+
+    def never_makes(self, tokens: pa.Array) -> list[str]:
+        """Those of the tokens that splitting does not give, or only by a stray byte-order mark."""
+        normal = self._normal(tokens)
+        is_odd = pc.match_substring_regex(tokens, f"(?s)^{BYTE_ORDER_MARK}.")
+        if callable(self.tokens):  # it may make markers of its own, such as <URL>
+            is_marker = pc.match_substring_regex(tokens, r"^[<\[].*[>\]]$")
+            normal = pc.if_else(is_marker, tokens, normal)
+            is_split = pc.match_substring_regex(tokens, r"\w[\r\n]+$")
+        elif self.tokens == "characters":
+            is_split = pc.not_equal(pc.utf8_length(tokens), 1)
+        else:
+            is_split = pc.not_equal(pc.list_value_length(pc.utf8_split_whitespace(tokens)), 1)
+        odd = pc.or_(pc.or_(is_odd, is_split), pc.not_equal(normal, tokens))
+        found: list[str] = tokens.filter(odd).to_pylist()
+        return found
+
+    def _normal(self, texts: pa.Array) -> pa.Array:
+        if text_buffers(texts)[0].max(initial=0) <= 127:
+            return pc.ascii_lower(texts) if self.lower else texts
+        texts = pc.utf8_normalize(texts, "NFC")
+        return pc.utf8_lower(texts) if self.lower else texts
 
 
 def require_text(schema: Schema, name: str, call: str) -> None:

@@ -4,8 +4,10 @@ Version 1 of its file has "tokens" ("words", "characters" or "function"), "lower
 whose places are their ids.
 """
 
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, Final
 
 import numpy as np
@@ -16,6 +18,8 @@ from feeds.columns.rows import Rows
 from feeds.columns.scan import Scan
 from feeds.columns.text import Text
 from feeds.core.errors import DataError, RecipeError, whole_number
+from feeds.core.tally import Tally
+from feeds.core.warning import warn, warning_into
 from feeds.order.arrays import Array
 from feeds.stages.fitted import saving
 from feeds.stages.fitted.checks import ids_below
@@ -23,6 +27,7 @@ from feeds.stages.fitted.counts import Counts
 from feeds.stages.fitted.splitting import Splitter, Tokens, require_text, text_slices
 
 SPECIAL = ("<pad>", "<unk>", "<bos>", "<eos>")
+SHOWN = 10  # entries in a warning
 
 
 class Vocab:
@@ -52,6 +57,8 @@ class Vocab:
                 )
             seen.add(entry)
         self._known = pa.array(given, pa.large_string())
+        if unmatched := self._splitter.never_makes(self._known):
+            _warn_of(unmatched, lower)
 
     @cached_property
     def entries(self) -> tuple[str, ...]:
@@ -112,7 +119,7 @@ class Vocab:
             kind, entries = saved["tokens"], saved["entries"]
             if tuple(entries[: len(SPECIAL)]) != SPECIAL:
                 raise ValueError(f"its entries do not begin with {SPECIAL}")
-            stand_in: Tokens = tokens if callable(tokens) else "words"
+            stand_in: Tokens = tokens if callable(tokens) else str.split
             vocab = cls(
                 entries, tokens=stand_in if kind == "function" else kind, lower=saved["lower"]
             )
@@ -172,7 +179,21 @@ def fit_vocab(
             f"fit_vocab: no token occurs {min_count} time(s) in column {column!r}. Check the "
             "column, or lower min_count."
         )
-    return Vocab(entries[: max_size and max_size - len(SPECIAL)], tokens=tokens, lower=lower)
+    with warning_into(Tally()):  # however odd an entry looks, the text gave it
+        return Vocab(entries[: max_size and max_size - len(SPECIAL)], tokens=tokens, lower=lower)
+
+
+def _warn_of(unmatched: list[str], lower: bool) -> None:
+    # Escaped where they would look like the tokens that they fail to match.
+    shown = (
+        repr(one) if unicodedata.is_normalized("NFC", one) else ascii(one) for one in unmatched
+    )
+    more = f" and {len(unmatched) - SHOWN:,} more" if len(unmatched) > SHOWN else ""
+    warn(
+        f"No text can match the Vocab's entries {', '.join(islice(shown, SHOWN))}{more}. Make each "
+        f"one token, {'in lower case and ' if lower else ''}in Unicode form NFC, with no line end "
+        "or byte-order mark."
+    )
 
 
 def _is_row(item: object) -> bool:
