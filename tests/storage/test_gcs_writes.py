@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import feeds
-from feeds.core.errors import DataError, RecipeError, StorageError
+from feeds.core.errors import DataError, StorageError
 from feeds.storage import gcs_client
 from feeds.storage.places import Stores
 from tests.parquet_files import parquet_bytes, stored
@@ -136,10 +136,9 @@ def test_a_fault_at_any_request_of_write_parquet_leaves_the_old_rows_or_the_new(
         assert has_finished or is_fatal
         assert outcomes[-1] in ([NEW] if has_finished else [NEW, OLD if before else None])
 
-        try:
-            write(gcs, url, NEW, overwrite)
-        except RecipeError:  # the folder is taken
-            write(gcs, url, NEW, overwrite=True)
+        # With no link, a writer cannot say that it has given the folder up.
+        is_taken = outcomes[-1] == NEW or "lasting" in FAULTS[fault]
+        write(gcs, url, NEW, overwrite or is_taken)
         assert len(gcs.urls(url)) == 3  # two parts and their list
         feed = feeds.read_parquet(url, storage_options=gcs.options)
         gcs.land_late()

@@ -74,13 +74,21 @@ def test_a_failing_mount_is_no_empty_folder(tmp_path):
             list(local.LocalStore().walk(str(tmp_path)))
 
 
-def test_a_read_that_fails_inside_pyarrow_is_the_disks_fault(tmp_path):
-    store, path = local.LocalStore(), str(write(tmp_path / "a.parquet", {"id": [1]}))
-    opened = store.open(store.stat(path).result(), [], streamed=True)
-    opened.check(OSError("Could not verify page integrity"))
-    with pytest.raises(StorageError, match="Input/output error"):
-        opened.check(OSError(errno.EIO, "Error reading bytes from file"))
-    opened.close()
+def test_a_read_that_fails_inside_pyarrow_is_the_disks_fault(tmp_path, monkeypatch):
+    def source(opened):
+        """The open file turns into one that the system refuses to read."""
+        os.dup2(folder := os.open(tmp_path, os.O_RDONLY), opened.fileno)
+        os.close(folder)
+        return opened._source
+
+    feed = feeds.read_parquet(write(tmp_path / "a.parquet", {"id": [1]}))
+    data = (tmp_path / "a.parquet").read_bytes()
+    monkeypatch.setattr(local._OpenedFile, "source", source)
+    monkeypatch.setattr(local, "_read", lambda file, start, stop: data[start:stop])
+    for module in (local, disk_faults):
+        monkeypatch.setattr(module, "PASSING", {errno.EISDIR})
+    with pytest.raises(StorageError, match="Check the disk or its mount"):
+        stored(feed)
 
 
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
