@@ -186,8 +186,9 @@ class _CatalogBuilder:
             chunks[:, 4:] = 0
         possible = family.may_match(footer, partition, chunks[:, 1].tolist())
         self._ranges.add(footer, chunks[possible, 1].tolist(), family.scalars)
-        if footer.index and footer.index.name not in footer.schema.leaves and len(chunks):
-            catalog.lost_indexes.setdefault(footer.index.name, footer.file.path)
+        for name in footer.indexes:
+            if name not in footer.schema.leaves and len(chunks):
+                catalog.lost_indexes.setdefault(name, footer.file.path)
         catalog.dropped[FILTERED_ROWS] += int(chunks[~possible, 2].sum())
         if not catalog.files:
             catalog.metadata = _metadata(footer)

@@ -70,9 +70,20 @@ def unite(examples: Sequence[FileExample]) -> dict[str, UnitedColumn]:
     for example in (example for example in examples if example.has_rows):
         for name in columns.keys() - example.schema.leaves.keys() - example.keys.keys():
             columns[name].absent_from = columns[name].absent_from or example.path
-    # A struct that is all null in one file has no fields there.
-    structs = {".".join(c.path[:end]) for c in columns.values() for end in range(1, len(c.path))}
-    return {n: c for n, c in columns.items() if n not in structs or not _is_null(c)}
+    # Where a struct meets a plain column of its name, a side with no values gives way.
+    guessed = {
+        name
+        for name, places in stored.items()
+        if all(not e.has_rows or name in e.all_null for e, _ in places) or _is_null(columns[name])
+    }
+    above = {
+        n: {".".join(c.path[:end]) for end in range(1, len(c.path))} for n, c in columns.items()
+    }
+    structs = set().union(*above.values())
+    plain = columns.keys() - guessed
+    return {
+        n: c for n, c in columns.items() if n in plain or not (n in structs or above[n] & plain)
+    }
 
 
 def is_chosen(name: str, path: Sequence[str], chosen: Sequence[str] | None) -> bool:

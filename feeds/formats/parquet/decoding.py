@@ -36,7 +36,7 @@ class Decoder:
         filtered = wanted.row_filter.kinds if wanted.row_filter else {}
         self.filters = wanted.row_filter is not None
         self.columns = schema.columns_for(leaves)
-        self.index = next((name for name, leaf in leaves.items() if not leaf.columns), None)
+        self.indexes = [name for name, leaf in leaves.items() if not leaf.columns]
         self._is_flat = not any(
             pa.types.is_nested(leaf.kind) or leaf.path[1:] for leaf in leaves.values()
         )
@@ -56,13 +56,11 @@ class Decoder:
         )
 
     def rows(
-        self, table: pa.Table | None, count: int, entry: CatalogFile, index: Array | None
+        self, table: pa.Table | None, count: int, entry: CatalogFile, indexes: dict[str, pa.Array]
     ) -> tuple[Rows, Array | None]:
         """The rows that the filter keeps, and their numbers if there is a filter."""
         wanted, path = self._wanted, entry.file.path
-        arrays = {} if table is None else dict(self._leaves(table))
-        if self.index is not None:
-            arrays[self.index] = pa.array(index)
+        arrays = dict(() if table is None else self._leaves(table)) | indexes
         try:
             for name in self._strings:
                 arrays[name].validate(full=True)

@@ -47,16 +47,16 @@ class FileSchema:
         return sorted(columns.union(*(w for w in self.wholes if not columns.isdisjoint(w))))
 
 
-_known: dict[tuple[bytes, str | None], FileSchema] = {}
+_known: dict[tuple[bytes, tuple[str, ...]], FileSchema] = {}
 
 
-def file_schema_of(schema: pa.Schema, index: str | None) -> FileSchema:
+def file_schema_of(schema: pa.Schema, indexes: tuple[str, ...]) -> FileSchema:
     """Files with one schema share the result, so work per column is not repeated per file."""
-    key = (schema.remove_metadata().serialize().to_pybytes(), index)
+    key = (schema.remove_metadata().serialize().to_pybytes(), indexes)
     if (found := _known.get(key)) is None:
         if len(_known) >= MAX_SCHEMAS:
             _known.clear()
-        found = _known[key] = _file_schema(schema, index)
+        found = _known[key] = _file_schema(schema, indexes)
     return found
 
 
@@ -67,7 +67,7 @@ def cell_type(kind: pa.DataType) -> pa.DataType:
     return cell_type(kind.value_type) if isinstance(kind, LISTS) else kind
 
 
-def _file_schema(schema: pa.Schema, index: str | None) -> FileSchema:
+def _file_schema(schema: pa.Schema, indexes: tuple[str, ...]) -> FileSchema:
     leaves: dict[str, StoredLeaf] = {}
     repeated: set[str] = set()
     cell_bytes: list[int] = []
@@ -84,7 +84,7 @@ def _file_schema(schema: pa.Schema, index: str | None) -> FileSchema:
             cell_bytes += [_cell_bytes(cell_type(child.type)) for child in cell]
         else:
             cell_bytes += [_cell_bytes(cell)] * leaf.width
-    if index is not None:
+    for index in indexes:
         leaves.setdefault(index, StoredLeaf((index,), pa.int64(), pa.int64(), range(0)))
     return FileSchema(leaves, frozenset(repeated), cell_bytes, list(_wholes(schema, 0)))
 

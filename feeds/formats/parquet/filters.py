@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Decimal
+from functools import partial
+from itertools import product
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,7 +14,15 @@ from pyarrow import acero
 
 from feeds.core.errors import DataError, RecipeError, nearest_names
 from feeds.formats.parquet.columns import UnitedColumn
-from feeds.formats.parquet.expressions import Call, FieldPath, Node, is_field, nodes_of, tree_of
+from feeds.formats.parquet.expressions import (
+    Call,
+    FieldPath,
+    Node,
+    is_field,
+    nodes_of,
+    tree_of,
+    with_literals,
+)
 from feeds.formats.parquet.footer import one_line
 from feeds.formats.parquet.partitions import TEXT
 from feeds.formats.parquet.spelling import spelled
@@ -86,9 +97,14 @@ def bind(
     literals = {name: set(_is_text_beside(name, nodes)) for name in others}
     asked = {n: kind for n, kind in others.items() if literals[n] == {kind == TEXT}}
     possible = {n: kind for n, kind in others.items() if not literals[n]}
+    tried = (asked, *(asked | {n: k} for n, k in possible.items()), asked | possible, {})
+    decimals = {name for name, kind in kinds.items() if pa.types.is_decimal(kind)}
+    forms = [expression]
+    if decimals:
+        forms.append(with_literals(expression, partial(_beside_decimals, decimals)))
     failures = []
-    for changes in (asked, *(asked | {n: k} for n, k in possible.items()), asked | possible, {}):
-        candidate = RowFilter(expression, paths, kinds | changes)
+    for changes, form in product(tried, forms):
+        candidate = RowFilter(form, paths, kinds | changes)
         try:
             candidate.kept(candidate.no_rows(), 0)
             return candidate
@@ -121,6 +137,14 @@ def _columns_behind(
     elif any(call.function != "struct_field" for call in _calls_on(name, nodes)):
         raise RecipeError(f"read_parquet: filter tests the struct {name!r}. Test a field of it.")
     return {n: paths for n, paths in found.items() if not columns[n].problem}
+
+
+def _beside_decimals(decimals: set[str], call: Call, literal: pa.Scalar) -> pa.Scalar:
+    """Arrow compares a decimal column with a small integer only if that is a decimal too."""
+    if not pa.types.is_integer(literal.type) or not literal.is_valid:
+        return literal
+    names = map(".".join, filter(is_field, nodes_of(call)))
+    return literal if decimals.isdisjoint(names) else pa.scalar(Decimal(literal.as_py()))
 
 
 def _calls_on(name: str, nodes: list[Node]) -> Iterator[Call]:

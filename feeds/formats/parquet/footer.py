@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from feeds.core.errors import DataError
 from feeds.formats.parquet.chunk_records import statistics_of
 from feeds.formats.parquet.file_schema import FileSchema, file_schema_of
-from feeds.formats.parquet.pandas_index import RangeIndex, named_range_index
+from feeds.formats.parquet.pandas_index import named_ranges
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, Range
 from feeds.storage.places import Stores
@@ -58,7 +58,7 @@ class Footer:
     digest: str
     metadata: pq.FileMetaData
     schema: FileSchema
-    index: RangeIndex | None  # as pandas noted it, whether or not it fits the rows
+    indexes: dict[str, range]  # as pandas noted them, whether or not they fit the rows
     tail_checksum: int
 
     @cached_property
@@ -131,15 +131,15 @@ def parse_footer(file: File, data: Any, tail: Any = b"") -> Footer:
     try:
         reader = open_reader(pa.BufferReader(data))
         metadata = reader.metadata
-        index = named_range_index((metadata.metadata or {}).get(b"pandas", b""))
+        indexes = named_ranges((metadata.metadata or {}).get(b"pandas", b""))
         # Arrow keeps pandas' note on a table whose rows it has cut or joined.
-        name = index.name if index and len(index.values) == metadata.num_rows else None
-        schema = file_schema_of(reader.schema_arrow, name)
+        names = tuple(n for n, values in indexes.items() if len(values) == metadata.num_rows)
+        schema = file_schema_of(reader.schema_arrow, names)
         if len(schema.cell_bytes) != metadata.num_columns:
             raise ValueError("its two schemas differ")
     except FORMAT_ERRORS as error:
         raise BadFile(file.path, f"its footer is unreadable ({one_line(error)})") from None
-    return Footer(file, len(data), digest_of(data), metadata, schema, index, zlib.crc32(tail))
+    return Footer(file, len(data), digest_of(data), metadata, schema, indexes, zlib.crc32(tail))
 
 
 def read_footers(files: Sequence[File], stores: Stores) -> Generator[Footer | BadFile, None, None]:

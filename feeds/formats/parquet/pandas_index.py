@@ -1,24 +1,21 @@
 """An evenly spaced index, which pandas keeps in a file's metadata and not in a column."""
 
 import json
-from typing import NamedTuple
 
 _KEY = b'"index_columns":'
 
 
-class RangeIndex(NamedTuple):
-    name: str
-    values: range
-
-
-def named_range_index(pandas_metadata: bytes) -> RangeIndex | None:
+def named_ranges(pandas_metadata: bytes) -> dict[str, range]:
+    """The index, or the levels of one, that have a name and are stored as a range."""
     # Only the start is parsed: the rest describes every column, and there may be 10,000 files.
     text = pandas_metadata.partition(_KEY)[2].lstrip()[:4096].decode(errors="replace")
     try:
-        (index,), _ = json.JSONDecoder().raw_decode(text)
-        values = range(index["start"], index["stop"], index["step"])
-        fits = max(map(abs, (values.start, values.stop, values.step))) < 2**63 and len(values) >= 0
-        is_named = index["kind"] == "range" and index["name"] is not None
-        return RangeIndex(str(index["name"]), values) if is_named and fits else None
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        return None  # no pandas file, or its index is stored as columns
+        levels = json.JSONDecoder().raw_decode(text)[0] if text else ()
+        ranges = {
+            str(level["name"]): range(level["start"], level["stop"], level["step"])
+            for level in levels
+            if isinstance(level, dict) and level["kind"] == "range" and level["name"] is not None
+        }
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return {}
+    return {n: r for n, r in ranges.items() if max(map(abs, (r.start, r.stop, r.step))) < 2**62}

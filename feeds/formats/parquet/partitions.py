@@ -48,9 +48,9 @@ class Partitions:
     warnings: dict[str, str]  # by key
 
     def other_type(self, key: str) -> pa.DataType | None:
-        """What a filter may take the key for: text for a number, and a number or time for text."""
+        """What a filter may take the key for: text, or what the text spells."""
         if self.types[key] != TEXT:
-            return TEXT if pa.types.is_integer(self.types[key]) else None
+            return TEXT
         texts = {values.get(key) for values in self.values.values()}
         for kind in _READINGS:
             with suppress(pa.ArrowException):
@@ -61,7 +61,7 @@ class Partitions:
 
 def typed(values: Iterable[str | int | None], kind: pa.DataType) -> pa.Array:
     """Folders' values in a type. Raises Arrow's error for one that does not fit."""
-    nulls = (None,) if kind in (TEXT, pa.large_binary()) else (None, "")
+    nulls = (None,) if kind in (TEXT, pa.large_binary()) else (None, "", "NULL")
     return pa.array([None if v in nulls else str(v) for v in values], TEXT).cast(kind)
 
 

@@ -1,7 +1,7 @@
 """Reading a pool's row groups: bytes come in the background while this thread decodes."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cache
@@ -26,7 +26,6 @@ from feeds.formats.parquet.footer import (
 )
 from feeds.formats.parquet.footer_cache import FOOTERS
 from feeds.formats.parquet.int96 import warn_of_nanoseconds
-from feeds.order.arrays import Array
 from feeds.storage.ahead import made_ahead
 from feeds.storage.base import Opened
 from feeds.storage.places import Stores
@@ -71,13 +70,16 @@ class _PendingFile:
     def decoder(self) -> Decoder:
         return self._decoder_for(self.footer.schema)
 
-    def index(self, groups: Iterable[int], start: int = 0, stop: int | None = None) -> Array | None:
-        """These rows of each row group in pandas' range index, if it is wanted."""
-        if self.decoder.index is None or self.footer.index is None:
-            return None
-        firsts, values = self.footer.first_rows, self.footer.index.values
-        runs = (values[firsts[number] : firsts[number + 1]][start:stop] for number in groups)
-        return np.concatenate([run.start + run.step * np.arange(len(run)) for run in runs])
+    def indexes(self, groups: list[int], rows: slice = slice(None)) -> dict[str, pa.Array]:
+        """These rows of each row group, in the wanted ones of pandas' range indexes."""
+        found = {}
+        for name in self.decoder.indexes:
+            firsts, values = self.footer.first_rows, self.footer.indexes[name]
+            runs = [values[firsts[number] : firsts[number + 1]][rows] for number in groups]
+            found[name] = pa.array(
+                np.concatenate([r.start + r.step * np.arange(len(r)) for r in runs])
+            )
+        return found
 
     def group(self, span: GroupSpan) -> RowGroup:
         if span.known and span.limit is None and span.known.nbytes <= STREAMED_BYTES:
@@ -199,7 +201,7 @@ def _decoded(read: _FileRead, opened: Opened, numbers: list[int], tally: Tally) 
         table = reader.read_row_groups(numbers, read.file.decoder.columns, use_threads=False)
         _require_rows(table.num_rows, count)
         warn_of_nanoseconds(read.file.footer, opened, numbers[0], read.file.decoder.columns, tally)
-    rows, kept = read.file.decoder.rows(table, count, read.file.entry, read.file.index(numbers))
+    rows, kept = read.file.decoder.rows(table, count, read.file.entry, read.file.indexes(numbers))
     tally.drop(FILTERED_ROWS, count - len(rows))
     cuts = bounds if kept is None else np.searchsorted(kept, bounds)
     return (rows.take(slice(start, stop)) for start, stop in pairwise(cuts.tolist()))
@@ -212,8 +214,8 @@ def _in_pieces(read: _FileRead, opened: Opened, tally: Tally) -> Iterator[tuple[
         size = max(min(size, read.limit), 1)
     seen = given = 0
     for table, count in _tables(read, opened, number, size):
-        index = read.file.index([number], seen, seen + count)
-        rows, _ = read.file.decoder.rows(table, count, read.file.entry, index)
+        indexes = read.file.indexes([number], slice(seen, seen + count))
+        rows, _ = read.file.decoder.rows(table, count, read.file.entry, indexes)
         before, seen, given = seen, seen + count, given + len(rows)
         tally.bytes_read += read.stored_bytes * seen // group.rows
         tally.bytes_read -= read.stored_bytes * before // group.rows

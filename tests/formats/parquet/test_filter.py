@@ -197,3 +197,11 @@ def test_a_column_is_found_whatever_its_name_is_part_of(tmp_path):
     both = (pc.field("s", "a") > 0) & (pc.field("s.a") > 1)
     for condition in (both, pc.struct_field(pc.field("s"), "a") == 2):
         assert stored(feeds.read_parquet(tmp_path, columns="id", filter=condition)) == {"id": [1]}
+
+
+@pytest.mark.parametrize("digits", [(5, 2), (38, 0), (30, 20)])
+def test_decimals_are_compared_with_integers(tmp_path, digits):
+    values = pa.array(map(decimal.Decimal, [4, 5, 6]), pa.decimal128(*digits))
+    write(tmp_path / "a.parquet", {"id": range(3), "x": values}, row_group_size=1)
+    feed = feeds.read_parquet(tmp_path, filter=(x >= 5) & (number / 2 == 0))
+    assert (stored(feed)["id"], chunks(feed)) == ([1], 2)

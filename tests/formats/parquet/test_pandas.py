@@ -54,3 +54,9 @@ def test_one_field_of_an_interval_is_read(place):
     assert stored(read(), ["span.right", "id"]) == {"span.right": [1, 2], "id": [7, 8]}
     assert stored(read(columns="span.left")) == {"span.left": [0, 1]}
     assert stored(read(columns="id", filter=pc.field("span", "left") > 0)) == {"id": [8]}
+
+
+def test_a_level_of_an_index_may_be_a_range(tmp_path):
+    index = pd.MultiIndex.from_arrays([pd.RangeIndex(5, 7), ["a", "b"]], names=["i", "j"])
+    pd.DataFrame({"x": [1, 2]}, index=index).to_parquet(tmp_path / "a.parquet")
+    assert stored(feeds.read_parquet(tmp_path)) == {"x": [1, 2], "j": ["a", "b"], "i": [5, 6]}

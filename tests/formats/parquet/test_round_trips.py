@@ -4,6 +4,7 @@ import json
 from decimal import Decimal
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
@@ -89,6 +90,26 @@ def test_units_that_parquet_lacks_come_back(tmp_path, values):
     assert (repr(back.schema), stored(back)) == (repr(feed.schema), stored(feed))
 
 
+def test_times_of_files_in_two_units_take_the_finer_and_keep_their_zone(tmp_path):
+    hours = [
+        pa.array([n], pa.timestamp(u, "Asia/Tokyo")) for n, u in [(0, "us"), (3600 * 10**9, "ns")]
+    ]
+    feed = opened(tmp_path, *({"t": values} for values in hours))
+    assert feed.schema["t"].logical == pa.timestamp("ns", "Asia/Tokyo")
+    assert rows(rewritten(feed, tmp_path), "t") == [0, 3600 * 10**9]
+
+
+@pytest.mark.parametrize(
+    "other", [decimals([7], 5, 0), decimals(["7.00"], 38, 2), [7]], ids=range(3)
+)
+def test_decimal_ids_stay_exact_beside_other_scales_and_integers(tmp_path, other):
+    feed = opened(tmp_path, {"id": decimals(IDS)}, {"id": other})
+    for one in (feed, rewritten(feed, tmp_path)):
+        assert rows(one.cast({"id": "int64"}), "id") == [*IDS, 7]
+    exact = feeds.read_parquet(tmp_path / "in", filter=pc.field("id") == IDS[1])
+    assert rows(exact.cast({"id": "int64"}), "id") == [IDS[1]]
+
+
 @pytest.mark.parametrize("other", [decimals([7]), [0.5]], ids=range(2))
 def test_decimals_that_are_rounded_are_warned_of(tmp_path, other):
     with pytest.warns(FeedWarning, match="column 'id' holds decimals with more digits"):
@@ -126,6 +147,23 @@ def test_hugging_face_arrays_keep_their_shape(tmp_path):
     feed = opened(tmp_path, pa.table([values], pa.schema([field])))
     for one in (feed, rewritten(feed, tmp_path)):
         assert (one.schema["x"], one.peek()["x"].tolist()) == (Field("int32", (2, 3)), values)
+
+
+def test_bfloat16_comes_back_and_can_be_filtered_or_widened(tmp_path):
+    back = rewritten(feeds.from_columns({"x": [0.5, 3.0]}).cast({"x": "bfloat16"}), tmp_path)
+    assert (back.schema["x"].dtype, stored(back)) == ("bfloat16", {"x": [0.5, 3]})
+    assert stored(feeds.read_parquet(tmp_path / "out", filter=pc.field("x") > 1)) == {"x": [3]}
+    write(tmp_path / "z.parquet", {"x": [0.1]})
+    assert stored(feeds.read_parquet(tmp_path)) == {"x": [0.5, 3, 0.1]}
+
+
+def test_a_struct_is_selected_by_name_and_written_whole_even_with_no_rows(tmp_path):
+    images = [{"bytes": b"x", "path": "a.png"}]
+    feed = opened(tmp_path, {"image": images, "label": [1]}).select("image")
+    rewritten(feed, tmp_path)
+    assert pq.read_table(tmp_path / "out").to_pydict() == {"image": images}
+    rewritten(feed.filter(lambda columns: [False]), tmp_path)
+    assert pq.read_table(tmp_path / "out").to_pydict() == {"image": []}
 
 
 def test_all_but_floats_get_a_dictionary(tmp_path):

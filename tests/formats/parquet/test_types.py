@@ -238,3 +238,15 @@ def test_nanoseconds_that_int96_loses_are_warned_of(tmp_path, last, warns):
     write(tmp_path / "a.parquet", {"t": times, "far": far}, use_deprecated_int96_timestamps=True)
     list(pieces(feeds.read_parquet(tmp_path), tally=(tally := Tally())))
     assert ["'t'" in text for text in tally.warnings.values()] == [True] * warns
+
+
+@pytest.mark.parametrize(
+    ("blank", "values", "expected"),
+    [
+        (pa.array([], pa.float64()), [{"a": 1}], {"x.a": [1]}),
+        (pa.nulls(1, pa.int32()), [{"a": 1}], {"x.a": [None, 1]}),
+        (pa.array([], pa.struct({"a": "int8"})), [1], {"x": [1]}),
+    ],
+)
+def test_no_values_give_way_where_only_one_side_is_a_struct(tmp_path, blank, values, expected):
+    assert stored(two_files(tmp_path, {"x": blank}, {"x": values})) == expected
