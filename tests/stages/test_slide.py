@@ -17,7 +17,6 @@ from feeds.stages.slide import Slide
 from tests.reading import batches, rows, write_parts
 from tests.windows.plain import cases, numbered, shapes
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:.*too small for one piece")
 
 
