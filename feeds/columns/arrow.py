@@ -18,7 +18,7 @@ from feeds.columns.text import Text
 from feeds.columns.times import as_counts, as_times
 from feeds.columns.vectors import Vectors
 from feeds.core.errors import DataError, RecipeError
-from feeds.core.schema import BFLOAT16, Field, Schema
+from feeds.core.schema import Field, Schema, dtype_of, is_bfloat16
 from feeds.order.arrays import Array, offsets_of
 
 types = pa.types
@@ -169,7 +169,9 @@ def column_from_arrow(values: pa.Array, origin: str = "", name: str = "") -> Col
         if kind == SPARK_VECTOR:
             return Vectors.of(values.storage, f"column {name!r}{f' in {origin}' if origin else ''}")
         storage = column_from_arrow(values.storage, origin, name)
-        return Dense(storage.array().astype(BFLOAT16)) if kind == ARROW_BFLOAT16 else storage
+        if kind == ARROW_BFLOAT16:
+            return Dense(storage.array().astype(dtype_of("bfloat16")))
+        return storage
     if types.is_dictionary(kind):
         return column_from_arrow(decoded(values), origin, name)
     if types.is_fixed_size_list(kind) and types.is_fixed_size_list(plain_type(kind)):
@@ -198,7 +200,7 @@ def column_to_arrow(column: Column, form: Form = "numbers") -> pa.Array:
         return pa.LargeListArray.from_arrays(offsets_of(column.lengths()), items, mask=mask)
     assert isinstance(column, Dense | Nullable)
     values = np.ascontiguousarray(column.values).reshape(-1)
-    if values.dtype == BFLOAT16:
+    if is_bfloat16(values.dtype):
         cells = pa.array(values.astype(np.float32))
         return _shaped(cells if plain else ARROW_BFLOAT16.wrap_array(cells), column.values.shape)
     cells = pa.array(values, mask=column.nulls.ravel() if isinstance(column, Nullable) else None)

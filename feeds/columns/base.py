@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -144,7 +144,7 @@ class Dense(Column):
 
     @property
     def field(self) -> Field:
-        return Field(dtype_name(self.values.dtype), self.values.shape[1:], logical=self.time)
+        return _field(self.values.dtype, self.values.shape[1:], self.time)
 
     @property
     def nbytes(self) -> int:
@@ -190,10 +190,10 @@ class Dense(Column):
         return copy_of(self.values, self.values.dtype) if copy else self.values
 
 
-@cache
-def dtype_name(dtype: np.dtype) -> str:
-    """numpy works it out in Python each time."""
-    return dtype.name
+@lru_cache(1024)
+def _field(dtype: np.dtype, shape: tuple[int, ...], time: Any) -> Field:
+    """Every join and stage asks each column for it."""
+    return Field(dtype.name, shape, logical=time)
 
 
 def scatter_rows(out: Array, destinations: Array, values: Array) -> None:

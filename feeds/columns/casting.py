@@ -12,7 +12,7 @@ from feeds.columns.exact import would_change
 from feeds.columns.logical import with_logical
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.core.errors import DataError
-from feeds.core.schema import is_float
+from feeds.core.schema import dtype_of, is_float
 from feeds.core.tally import Tally
 from feeds.core.warning import warn, warning_into
 from feeds.order.arrays import Array
@@ -21,21 +21,19 @@ from feeds.order.arrays import Array
 def cast_column(column: Column, dtype: str, subject: str) -> Column:
     """As plain numbers. A cast that cannot fail and takes more room waits for the loader."""
     field = column.field
-    if field.time is not None:
-        column = with_logical(column, None, subject)
-    if field.dtype == dtype and not _may_be_decimal(column):
+    if field.dtype == dtype and field.logical is None:
         return column
-    is_array = not (field.is_ragged or field.sparse or _may_be_decimal(column))
-    if is_array and np.can_cast(field.dtype, dtype) and not _has_nulls(column):
+    if field.time is not None:
+        return cast_column(with_logical(column, None, subject), dtype, subject)
+    is_exact = np.can_cast(field.dtype, dtype_of(dtype)) and field.logical is None
+    if is_exact and not (field.is_ragged or field.sparse or _has_nulls(column)):
         return widened(column, dtype)
     return column.map_cells(lambda cells: _cast_cells(cells, dtype, subject))
 
 
-def _may_be_decimal(column: Column) -> bool:
-    return column.field.dtype == "float64" and column.field.logical is not None
-
-
 def _has_nulls(column: Column) -> bool:
+    if isinstance(column, Dense):
+        return False
     try:
         with warning_into(Tally()):
             column.check("")
@@ -67,12 +65,14 @@ def _whole(cells: Decimals, dtype: str, subject: str) -> Column:
 
 
 def _cast_values(values: Array, dtype: str, subject: str) -> Array:
-    with np.errstate(invalid="ignore", over="ignore"):
+    overflows: list[object] = []
+    with np.errstate(invalid="ignore", over="call", call=lambda *fault: overflows.append(fault)):
         result = values.astype(dtype)
     if not is_float(result.dtype):
         if (changed := would_change(values, result.dtype)).any():
             _refuse(values[changed][0].item(), dtype, subject)
-    elif _overflows(values, result):
+    # numpy reports an overflow for free. Among the types of 16 bits it misses some.
+    elif (overflows or 2 in (result.itemsize, values.itemsize)) and _overflows(values, result):
         warn(
             f"{subject} holds numbers beyond the range of {dtype}, which become infinity. Use a "
             "wider type, or scale or clip them in a map first.",

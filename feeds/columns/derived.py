@@ -9,7 +9,7 @@ import numpy as np
 from feeds.columns.base import Column, Dense, Device, Index, Permutation
 from feeds.columns.joining import concat, permute
 from feeds.columns.memory import copy_of
-from feeds.core.schema import Field
+from feeds.core.schema import Field, dtype_of
 from feeds.order.arrays import Array
 
 
@@ -97,7 +97,7 @@ class AsType:
 
     def __call__(self, values: Any) -> Any:
         if isinstance(values, np.ndarray):
-            return copy_of(values, np.dtype(self.dtype))
+            return copy_of(values, dtype_of(self.dtype))
         import torch  # only a process that already holds a tensor comes here
 
         return values.to(getattr(torch, self.dtype))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from feeds.core.errors import RecipeError
-from feeds.core.schema import is_float
+from feeds.core.schema import dtype_of, is_float
 from feeds.core.warning import warn
 from feeds.order.arrays import Array
 
@@ -43,7 +43,7 @@ def warn_of_rounding(values: Array, dtype: np.dtype, subject: str, remedy: str) 
 
 def exact_value(value: object, dtype: str, subject: str) -> np.generic:
     """A fill or pad value in `dtype`, or a RecipeError if an integer type would change it."""
-    kind = np.dtype(dtype)
+    kind = dtype_of(dtype)
     number = python_value(value)
     if isinstance(number, int | float):
         if kind.kind == "c" or is_float(kind):

@@ -14,7 +14,7 @@ from feeds.columns.nullable import Nullable, reshaped, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.columns.sparse import Sparse
 from feeds.columns.text import Text
-from feeds.core.schema import Field, is_float, nested_shape
+from feeds.core.schema import Field, dtype_of, is_float, nested_shape
 from feeds.order.arrays import offsets_of
 
 
@@ -83,7 +83,7 @@ def nulls_of(field: Field, count: int) -> Column:
         kind = pa.large_string() if field.dtype == "string" else pa.large_binary()
         return Text(pa.nulls(count, kind))
     shape = (count, *(size or 0 for size in field.shape))
-    return with_nulls(np.zeros(shape, field.dtype), np.ones(shape, bool))
+    return with_nulls(np.zeros(shape, dtype_of(field.dtype)), np.ones(shape, bool))
 
 
 def _empty_lists(field: Field, count: int, nulls: np.ndarray | None) -> Column:

@@ -1,6 +1,7 @@
 """The type of one column that a user gives as arrays, tensors or Python's own values."""
 
 import sys
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from feeds.columns.nullable import with_nulls
 from feeds.columns.tensors import as_array, is_tensor
 from feeds.columns.times import time_of
 from feeds.core.errors import DataError
-from feeds.core.schema import Field, common_dtype, is_float
+from feeds.core.schema import Field, common_dtype, dtype_of, is_bfloat16, is_float
 from feeds.core.warning import warn
 from feeds.order.arrays import Array
 
@@ -32,7 +33,7 @@ def column_of(values: Any, name: str, origin: str, declared: Field | None) -> Co
     if isinstance(values, str | bytes) or np.isscalar(values) or getattr(values, "ndim", 1) == 0:
         raise TypeError(f"it is the single value {values!r}, not one value a row")
     if isinstance(values, np.ndarray):
-        if _holds_numbers(values) or values.dtype.kind in "mM":
+        if _is_number(values.dtype) or values.dtype.kind in "mM":
             return _from_numbers(values, origin)
         values = values.tolist() if values.ndim > 1 else values
     elif not hasattr(values, "__len__"):
@@ -49,12 +50,12 @@ def column_of(values: Any, name: str, origin: str, declared: Field | None) -> Co
     return found if declared is None else _as_declared(found, declared, name, origin)
 
 
-def _holds_numbers(values: Array) -> bool:
-    return values.dtype.kind in "biuc" or is_float(values.dtype)
+def _is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biuc" or is_float(dtype)
 
 
 def _is_bfloat16(value: object) -> bool:
-    return isinstance(value, np.generic) and value.dtype.name == "bfloat16"
+    return isinstance(value, np.generic) and is_bfloat16(value.dtype)
 
 
 def _from_numbers(values: Array, origin: str) -> Column:
@@ -105,7 +106,7 @@ def _as_declared(found: pa.Array, declared: Field, name: str, origin: str) -> Co
     own = innermost(column).field
     if own.logical is not None or declared.is_text or declared.dtype == "bool":
         return column
-    takes_floats = is_float(np.dtype(declared.dtype))
+    takes_floats = is_float(dtype_of(declared.dtype))
     if own.dtype not in ("int64", "uint64") and not (own.dtype == "float64" and takes_floats):
         return column
     try:
@@ -116,42 +117,52 @@ def _as_declared(found: pa.Array, declared: Field, name: str, origin: str) -> Co
 
 def _from_arrays(rows: list[Any], name: str, origin: str) -> Column | None:
     """Rows that are each an array of numbers, of any rank, or None. Arrow takes only one axis."""
-    rows = [
-        as_array(row) if is_tensor(row) else np.asarray(row) if _is_bfloat16(row) else row
-        for row in rows
-    ]
-    given = [row for row in rows if row is not None]
-    if not all(isinstance(row, np.ndarray) and _holds_numbers(row) for row in given):
+    nulls = None
+    if set(map(type, rows)) != {np.ndarray}:
+        nulls = np.array([row is None for row in rows])
+        rows = [_as_row(row) for row in rows if row is not None]
+        if not all(isinstance(row, np.ndarray) for row in rows):
+            return None
+        nulls = nulls if nulls.any() else None
+    if not all(map(_is_number, set(map(attrgetter("dtype"), rows)))):
         return None
-    nulls = np.array([row is None for row in rows]) if len(given) < len(rows) else None
+    if not any(map(attrgetter("ndim"), rows)):
+        return _with_null_rows(_joined(rows, name, flat=True), nulls, origin)
     # An empty row's dtype is an accident, and so are its further axes.
-    filled = [row for row in given if not row.ndim or len(row)]
-    filled = filled or [max(given, key=lambda row: (row.ndim, row.dtype != np.float64))]
-    if len(ranks := {row.ndim for row in filled}) > 1:
+    filled = list(filter(len, rows))
+    filled = filled or [max(rows, key=lambda row: (row.ndim, row.dtype != np.float64))]
+    tails = {shape[1:] for shape in set(map(attrgetter("shape"), filled))}
+    if len(ranks := {1 + len(tail) for tail in tails}) > 1:
         raise ValueError(f"its rows have {min(ranks)} axes and {max(ranks)}")
-    cells = _joined(filled, name)
-    if not (rank := ranks.pop()):
-        return _with_null_rows(cells, nulls, origin)
-    shapes = np.array(
-        [row.shape if np.ndim(row) == rank else (0,) * rank for row in rows], np.int64
-    )
-    tails = np.array([row.shape for row in filled], np.int64)
-    depth = int(np.flatnonzero((tails != tails[0]).any(axis=0)).max(initial=0)) + 1
-    shapes[:, depth:] = tails[0, depth:]
+    rank, sizes = ranks.pop(), np.array([(0, *tail) for tail in tails], np.int64)
+    depth = int(np.flatnonzero((sizes != sizes[0]).any(axis=0)).max(initial=0)) + 1
+    shapes = np.tile(sizes[0], (len(rows) if nulls is None else len(nulls), 1))
+    shapes[:, :depth] = 0
+    present = slice(None) if nulls is None else ~nulls
+    if depth == 1:
+        shapes[present, 0] = np.fromiter(map(len, rows), np.int64, len(rows))
+    else:
+        shapes[present, :depth] = [
+            r.shape[:depth] if r.ndim == rank else (0,) * depth for r in rows
+        ]
     count = int(shapes[:, :depth].prod(axis=1).sum())
-    return arrays_of(_from_numbers(cells.reshape(count, *tails[0, depth:]), origin), shapes, nulls)
+    items = _joined(filled, name, flat=depth > 1).reshape(count, *sizes[0, depth:])
+    return arrays_of(_from_numbers(items, origin), shapes, nulls)
 
 
-def _joined(arrays: list[Array], name: str) -> Array:
-    dtype = common_dtype({array.dtype for array in arrays})
-    for array in (array for array in arrays if array.dtype != dtype):
+def _as_row(row: Any) -> Any:
+    return as_array(row) if is_tensor(row) else np.asarray(row) if _is_bfloat16(row) else row
+
+
+def _joined(arrays: list[Array], name: str, *, flat: bool) -> Array:
+    dtype = common_dtype(dtypes := set(map(attrgetter("dtype"), arrays)))
+    for array in arrays if len(dtypes) > 1 else ():
         warn_of_rounding(array, dtype, f"column {name!r}", "Give all its rows one dtype")
-    is_masked = any(map(np.ma.isMaskedArray, arrays))
-    flat = [array.astype(dtype, copy=False).ravel() for array in arrays]
-    cells = np.concatenate(flat)
-    if not is_masked:
+    axis = None if flat else 0
+    cells = np.asarray(np.concatenate(arrays, axis, dtype=dtype))
+    if np.ma.MaskedArray not in set(map(type, arrays)):
         return cells
-    return np.ma.MaskedArray(np.asarray(cells), np.concatenate([*map(np.ma.getmaskarray, flat)]))
+    return np.ma.MaskedArray(cells, np.concatenate([*map(np.ma.getmaskarray, arrays)], axis))
 
 
 def _with_null_rows(values: Array, nulls: Array | None, origin: str) -> Column:

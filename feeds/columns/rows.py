@@ -202,7 +202,7 @@ def _joined(parts: Sequence[Rows], join: Callable[[list[Column]], Column]) -> Ro
         for name, column in part.columns.items():
             columns[name].append(column)
             own, first = column.field, schema[name]
-            if own != first or own.logical != first.logical:
+            if own is not first and (own != first or own.logical != first.logical):
                 differing.add(name)
     for name in differing:
         columns[name] = _in_one_field(name, parts)

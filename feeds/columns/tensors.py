@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from feeds.core.schema import BFLOAT16
+from feeds.core.schema import dtype_of, is_bfloat16
 from feeds.order.arrays import Array
 
 
@@ -12,7 +12,7 @@ def as_tensor(values: Array) -> Any:
     """`torch.from_numpy`, for every dtype."""
     import torch  # only a loader comes here
 
-    if values.dtype.type is not BFLOAT16.type:
+    if not is_bfloat16(values.dtype):
         return torch.from_numpy(values)
     return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
 
@@ -23,7 +23,7 @@ def as_array(tensor: Any) -> Array:
 
     is_bits = tensor.dtype == torch.bfloat16
     values: Array = (tensor.detach().view(torch.int16) if is_bits else tensor).numpy(force=True)
-    return values.view(BFLOAT16) if is_bits else values
+    return values.view(dtype_of("bfloat16")) if is_bits else values
 
 
 def is_tensor(value: object) -> bool:

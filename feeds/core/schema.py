@@ -1,12 +1,12 @@
 """What a column holds, apart from its values."""
 
 import dataclasses
+import importlib
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from feeds.core.errors import DataError, RecipeError, nearest_names
@@ -14,7 +14,6 @@ from feeds.core.errors import DataError, RecipeError, nearest_names
 T = TypeVar("T")
 
 TEXT_TYPES = ("string", "bytes")
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)  # the import also teaches numpy the name
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,10 @@ class Field:
     _: KW_ONLY
     logical: Any = dataclasses.field(default=None, compare=False)
     nesting: tuple[str, ...] = dataclasses.field(default=(), compare=False)
+
+    def __post_init__(self) -> None:
+        if self.dtype == "bfloat16":
+            dtype_of(self.dtype)
 
     @property
     def time(self) -> Any:
@@ -79,7 +82,7 @@ def fixed_bytes(field: Field) -> int:
     """The bytes of one expanded row; 0 where the type does not tell."""
     if field.is_text or field.is_ragged or field.problem:
         return 0
-    return np.dtype(field.dtype).itemsize * math.prod(size or 0 for size in field.shape)
+    return dtype_of(field.dtype).itemsize * math.prod(size or 0 for size in field.shape)
 
 
 def nested_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
@@ -88,15 +91,27 @@ def nested_shape(shape: Sequence[int | None]) -> tuple[int | None, ...]:
     return (*[None] * depth, *shape[depth:])
 
 
+def dtype_of(name: Any) -> np.dtype:
+    """`np.dtype`, with bfloat16. Its library is slow to load, so only a feed that uses it pays."""
+    if isinstance(name, str) and name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # which teaches numpy the name
+    found: np.dtype = np.dtype(name)
+    return found
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
 def is_float(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype.type is BFLOAT16.type
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def common_dtype(dtypes: Collection[np.dtype] | Collection[str]) -> np.dtype:
     """numpy's common type. With others, bfloat16 counts as float32."""
-    kinds = set(map(np.dtype, dtypes))
-    if len(kinds) > 1 and BFLOAT16 in kinds:
-        kinds = kinds - {BFLOAT16} | {np.dtype(np.float32)}
+    kinds = set(map(dtype_of, dtypes))
+    if len(kinds) > 1:
+        kinds = {np.dtype(np.float32) if is_bfloat16(kind) else kind for kind in kinds}
     return np.result_type(*kinds)
 
 
@@ -169,7 +184,7 @@ def number_dtype(dtype: object, call: str) -> str:
     """The numpy name of a dtype that a user gave as a name, or as a numpy or torch type."""
     given: Any = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
     try:
-        found = np.dtype(given) if given is not None else None
+        found = dtype_of(given) if given is not None else None
     except TypeError:
         found = None
     if found is None or not (found.kind in "biu" or is_float(found)) or found.itemsize > 8:

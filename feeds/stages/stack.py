@@ -19,6 +19,7 @@ from feeds.core.schema import (
     Schema,
     column_names,
     common_dtype,
+    dtype_of,
     number_dtype,
     require_unused,
     with_members,
@@ -82,16 +83,20 @@ class Stack(NamingStage, RowStage):
 
     def _stacked(self, columns: dict[str, Column], where: str) -> Column:
         fields = [column.field for column in columns.values()]
-        dtype = self._result(fields)
-        common = common_dtype({field.dtype for field in fields})
-        if not self._dtype:
+        dtype, dtypes = self._result(fields), {field.dtype for field in fields}
+        common, is_plain = common_dtype(dtypes), all(field.logical is None for field in fields)
+        if not self._dtype and (len(dtypes) > 1 or not is_plain):
             _warn_of_losses(columns, fields, common)
         has_nulls = any(isinstance(column, Nullable) for column in columns.values())
-        is_narrower = np.can_cast(common, dtype) and common.itemsize < np.dtype(dtype).itemsize
+        is_narrower = (
+            np.can_cast(common, dtype_of(dtype)) and common.itemsize < np.dtype(dtype).itemsize
+        )
         narrow = common.name if is_narrower and not has_nulls else dtype
         parts = {
-            name: cast_column(column, narrow, f"column {name!r}{where}").expand()
-            for name, column in columns.items()
+            name: column.expand()
+            if is_plain and field.dtype == narrow
+            else cast_column(column, narrow, f"column {name!r}{where}").expand()
+            for (name, column), field in zip(columns.items(), fields, strict=True)
         }
         if any(isinstance(part, Nullable) for part in parts.values()):
             stacked: Column = _with_nulls(parts)

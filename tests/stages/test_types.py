@@ -1,5 +1,8 @@
 """Decimals, times, structs and bfloat16 through the stages."""
 
+import pickle
+import subprocess
+import sys
 from decimal import Decimal
 
 import numpy as np
@@ -161,3 +164,13 @@ def test_bfloat16_is_a_float_to_every_stage():
     assert feeds.Categories({"x": [2.0]})(columns | filled)["x"].tolist() == [0, 1]
     with pytest.raises(feeds.DataError, match=r"holds 1\.5"):
         Cast({"l": "int8"})(filled)
+
+
+def test_bfloat16_is_loaded_only_by_a_process_that_meets_it():
+    program = (
+        "import pickle, sys, feeds.stages.cast; assert 'ml_dtypes' not in sys.modules; "
+        "print(pickle.load(sys.stdin.buffer)({'x': [0.5]})['x'].dtype)"
+    )
+    stage = pickle.dumps(Cast({"x": "bfloat16"}))
+    ran = subprocess.run([sys.executable, "-c", program], input=stage, stdout=subprocess.PIPE)
+    assert ran.stdout.split() == [b"bfloat16"]
