@@ -8,7 +8,7 @@ import numpy as np
 
 from feeds.columns.base import Column, Dense, Index
 from feeds.columns.ragged import Ragged
-from feeds.order.arrays import Array
+from feeds.order.arrays import Array, offsets_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -49,6 +49,24 @@ def arrays_of(items: Column, shapes: Array, nulls: Array | None = None) -> Ragge
         items = Ragged.of_lengths(items, np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1)))
     lists = Ragged.of_lengths(items, shapes[:, 0], nulls)
     return Arrays.over(lists, shapes) if depth > 1 else lists
+
+
+def as_arrays(column: Column) -> Column:
+    """Nested lists of numbers as one array a row, if every row is rectangular."""
+    field = column.field
+    if not isinstance(column, Ragged) or field.is_text or field.shape.count(None) < 2:
+        return column
+    shapes = np.tile([size or 0 for size in field.shape], (len(column), 1))
+    level: Column = column
+    for axis in range(field.shape.count(None)):
+        if not isinstance(level, Ragged):
+            return column
+        lists, lengths = shapes[:, :axis].prod(axis=1), level.lengths()
+        shapes[lists > 0, axis] = lengths[offsets_of(lists)[:-1][lists > 0]]
+        if (lengths != np.repeat(shapes[:, axis], lists)).any():
+            return column
+        level = level.flat()
+    return Arrays.over(column, shapes)
 
 
 def innermost(column: Column) -> Column:

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
+from feeds.columns.arrays import Arrays, as_arrays
 from feeds.columns.base import Column, Dense
 from feeds.columns.decimals import Decimals, is_long_decimal
 from feeds.columns.decimals import decimals_as_floats as decimals_as_floats
@@ -26,6 +27,7 @@ Form = Literal["numbers", "typed", "stored"]
 
 # Arrow has no bfloat16. float32 holds each value exactly, and is what other readers see.
 ARROW_BFLOAT16 = pa.opaque(pa.float32(), "bfloat16", "feeds")
+_ONE_ARRAY_A_ROW = {b"feeds.rows": b"arrays"}  # on a field, which a function passes on
 
 _NUMBERS = {
     pa.from_numpy_dtype(dtype).id: dtype
@@ -72,6 +74,8 @@ def rows_from_arrow(table: pa.Table | pa.RecordBatch, origin: str = "") -> Rows:
             if plain_type(leaf.kind) is not None:
                 columns[leaf.name] = column_from_arrow(cells, origin, leaf.name)
                 nesting |= {leaf.name: leaf.nesting} if leaf.parents else {}
+        if top.metadata == _ONE_ARRAY_A_ROW and top.name in columns:
+            columns[top.name] = as_arrays(columns[top.name])
     return Rows(columns, table.num_rows, (origin,) if origin else (), nesting)
 
 
@@ -86,7 +90,12 @@ def rows_to_arrow(rows: Rows, form: Form = "numbers") -> pa.Table:
             raise RecipeError(f"column {name!r} is padded to its batch. Give pad a length.")
         if column.field.dtype.startswith("complex"):
             raise DataError(f"column {name!r} is complex, which Arrow cannot hold. Leave it out.")
-    return pa.table({name: column_to_arrow(c, form) for name, c in rows.columns.items()})
+    arrays = [column_to_arrow(column, form) for column in rows.columns.values()]
+    fields = (
+        pa.field(name, values.type, metadata=_ONE_ARRAY_A_ROW if isinstance(c, Arrays) else None)
+        for (name, c), values in zip(rows.columns.items(), arrays, strict=True)
+    )
+    return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
 
 
 def one_array(values: pa.ChunkedArray | pa.Array) -> pa.Array:

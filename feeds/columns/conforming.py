@@ -76,12 +76,14 @@ def mixed_schema(schemas: Mapping[str, Schema]) -> Schema:
                     f"{said}, so the numbers are mixed as they are, without a unit. If they count "
                     f'the same unit, add .cast({{"{column}": "int64"}}) to both feeds.'
                 )
-            elif len({getattr(f.logical, "tz", "") is None for f in (ours, its)}) > 1 and getattr(
-                common.logical, "tz", None
-            ):
+            elif getattr(common.time, "tz", None) and (_is_naive(ours) or _is_naive(its)):
                 warn(f"{said}. Times without a zone are taken as UTC; a map can give them another.")
             mixed[column] = common
     return mixed
+
+
+def _is_naive(field: Field) -> bool:
+    return getattr(field.time, "tz", None) is None
 
 
 def _described(field: Field | None) -> str:

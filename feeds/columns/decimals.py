@@ -1,5 +1,6 @@
 """Decimals with more digits than a float64 is sure to hold. A batch gets the nearest float64."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -97,7 +98,11 @@ class Decimals(Column):
         largest = np.fmax.reduce(np.abs(self.floats), axis=None, initial=0)
         if largest >= EXACT_INTEGERS:
             return True
-        if largest < 10.0 ** (FLOAT_DIGITS - self.kind.scale):
+        places = FLOAT_DIGITS - len(str(int(largest)))  # that a float holds beside the largest
+        if self.kind.scale <= places:
+            return False
+        with contextlib.suppress(pa.ArrowInvalid):  # quick, where the further places are all 0
+            self.exact().cast(pa.decimal128(FLOAT_DIGITS, places))
             return False
         try:
             back = floats_as_decimals(self.floats, self.kind)

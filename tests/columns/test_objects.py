@@ -63,6 +63,13 @@ def test_arrays_of_any_shapes_stay_one_array_each_however_calls_fall(calls):
     assert listed(rows) == [x.tolist() for x in images]
 
 
+def test_arrays_are_still_arrays_after_a_pyarrow_function():
+    images = [image(2, 3, 1), image(1, 2, 1)]
+    table = rows_to_arrow(one(images), "typed").append_column("y", [[1, 2]]).take([1, 0])
+    found = rows_to_numpy(rows_from_user(table))["x"]
+    assert [(x.dtype, x.shape) for x in found] == [(x.dtype, x.shape) for x in images[::-1]]
+
+
 def test_an_array_without_cells_keeps_its_shape():
     shapes = [(0, 4, 5), (2, 3, 3), (1, 2, 2)]
     assert [x.shape for x in rows_to_numpy(one([image(*s) for s in shapes]))["x"]] == shapes

@@ -83,6 +83,17 @@ def test_decimals_that_lose_nothing_or_were_cast_need_no_warning(stored):
     assert rows(feed.cast({"id": "float64"}), "x") == [0.3]
 
 
+@pytest.mark.parametrize("value", ["0.123456789012345678", "123456789012345.678", "1" + "0" * 16])
+def test_lost_places_are_warned_of_and_kept_ones_are_not(value):
+    def read(*values):
+        column = pa.array(map(Decimal, values), pa.decimal128(38, 18))
+        return rows(feeds.from_columns({"x": column}), "x")
+
+    assert read("0.1", "0.30000000000000004", "1e15") == [0.1, 0.30000000000000004, 1e15]
+    with pytest.warns(FeedWarning, match="column 'x' holds decimals"):
+        assert read("0.1", value) == [0.1, float(value)]
+
+
 def test_stack_warns_of_integers_that_its_own_type_rounds():
     feed = feeds.from_columns({"n": [2**53 + 1], "even": [2**60], "x": [0.5]})
     with pytest.warns(FeedWarning, match="column 'n' holds integers that float64 cannot hold"):
