@@ -1,15 +1,14 @@
 """From the paths that a user gives to the files that may hold rows."""
 
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from itertools import islice, pairwise, takewhile
+from itertools import islice, takewhile
 
 from feeds.core.errors import DataError, nearest_names
-from feeds.formats.parquet import marker, patterns, table_logs
+from feeds.formats.parquet import marker, path_warnings, patterns, table_logs
 from feeds.formats.parquet.spark_commits import uncommitted
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import AccessError, File, Store
@@ -48,23 +47,22 @@ def list_files(
             listed = walk(stores[path], root, pattern)
             found[path] = _chosen(stores[path], path, root, pattern, listed, for_snapshot)
             logs |= table_logs.logs_among(root, listed)
-            hidden += _underscored(root, pattern, listed)
+            hidden += path_warnings.underscored(root, pattern, listed)
             roots.append(root)
     asked = [file for path in paths for file in found[path]]
     files = {file.path: file for file in asked}
-    warnings = [
-        f"Left out {path}, and any other file whose name begins with an underscore, as Spark does. "
-        "To read them, add a path that ends in **/_*.parquet."
-        for path in sorted(set(hidden) - files.keys())[:1]
-    ]
+    warnings = path_warnings.left_out(set(hidden) - files.keys())
     if not for_snapshot:
         real, links = _real_paths(files)
         logs |= table_logs.logs_above(roots, real, stores)
         warnings += table_logs.refuse_dead_rows(logs, real, named | links, stores)
         stale, notes = uncommitted(logs, real, stores)
         asked = [file for file in asked if file.path not in stale]
-        warnings += [*notes, *_stray_parts((real[path] for path in named | links), stores)]
-        warnings += _linked_twice(real) if sort_paths else []
+        warnings += [
+            *notes,
+            *path_warnings.stray_parts((real[path] for path in named | links), stores),
+        ]
+        warnings += path_warnings.linked_twice(real) if sort_paths else []
     order = [file.path for file in asked]
     in_order = sorted(set(order), key=patterns.natural_order) if sort_paths and paths[1:] else order
     return Listing(
@@ -73,7 +71,7 @@ def list_files(
         unsure={p for p in files if p not in named and not patterns.is_named_parquet(p)},
         is_whole=list(found) == [root] and not patterns.is_pair(root.rpartition("/")[2]),
         warnings=warnings,
-        order_warning=_order_warning(order) if in_order != order else None,
+        order_warning=path_warnings.reordered(order) if in_order != order else None,
     )
 
 
@@ -135,32 +133,6 @@ def _chosen(
     return sorted(files.values(), key=lambda file: patterns.natural_order(file.path))
 
 
-def _underscored(root: str, pattern: Sequence[str], listed: Iterable[str]) -> Iterator[str]:
-    """The Parquet files that would match but for a leading underscore."""
-    for name in listed:
-        *folders, last = name.split("/")
-        is_candidate = (
-            last[0] == "_" and patterns.is_hidden(last) and patterns.is_named_parquet(last)
-        )
-        if is_candidate and patterns.matches(pattern, [*folders, f"-{last}"]):
-            yield joined(root, name)
-
-
-def _stray_parts(by_hand: Iterable[str], stores: Stores) -> list[str]:
-    """A warning for parts of `write_parquet` that their folder's marker does not count."""
-    marker_in = cache(
-        lambda folder: marker.read_marker(stores[folder], joined(folder, marker.NAME))
-    )
-    for path in sorted(by_hand):
-        folder, _, name = path.rpartition("/")
-        if marker.PART.fullmatch(name) and (found := marker_in(folder)) and found.hides(name):
-            return [
-                f"{path} is left over from a write that was interrupted, repeated or replaced, so "
-                f"rows may be missing or come twice. Pass the folder {folder}, not its files."
-            ]
-    return []
-
-
 def _real_paths(paths: Iterable[str]) -> tuple[dict[str, str], set[str]]:
     """Each path with its links followed, and the paths that are links themselves."""
     real, links, real_folder = {}, set(), cache(os.path.realpath)
@@ -174,28 +146,6 @@ def _real_paths(paths: Iterable[str]) -> tuple[dict[str, str], set[str]]:
             folder, _, name = path.rpartition("/")
             real[path] = joined(real_folder(folder or "/"), name)
     return real, links
-
-
-def _linked_twice(real: dict[str, str]) -> list[str]:
-    first: dict[str, str] = {}
-    for path, target in real.items():
-        if first.setdefault(target, path) != path:
-            return [
-                f"{first[target]} and {path} are one file, through a link, so its rows are read "
-                "twice. Name paths that leave one out, or pass sort_paths=False if that is meant."
-            ]
-    return []
-
-
-def _order_warning(asked: list[str]) -> str:
-    path, times = Counter(asked).most_common(1)[0]
-    if times > 1:
-        how = f"reads {path} once, although the paths name it {times} times"
-    else:
-        key = patterns.natural_order
-        first, second = next(pair for pair in pairwise(asked) if key(pair[0]) > key(pair[1]))
-        how = f"sorts its paths, so it reads {second} before {first}"
-    return f"read_parquet {how}. Pass sort_paths=False to keep the list's order and its repeats."
 
 
 def _root_and_pattern(store: Store, path: str) -> tuple[str, list[str]]:
