@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+from pyarrow.types import is_decimal
 
 from feeds.columns.base import Column, Dense
 from feeds.columns.decimals import Decimals, common_decimal, floats_as_decimals
@@ -17,9 +18,9 @@ def common_logical(kinds: Sequence[pa.DataType | None]) -> pa.DataType | None:
     """The type that holds the values of all; None where one is plain, or there is no such type."""
     found = kinds[0]
     for kind in kinds[1:]:
-        if found is None or kind is None:
+        if found is None or kind is None or is_decimal(found) != is_decimal(kind):
             return None
-        found = (common_decimal if pa.types.is_decimal(kind) else common_time)(found, kind)
+        found = (common_decimal if is_decimal(kind) else common_time)(found, kind)
     return found
 
 
@@ -37,7 +38,7 @@ def with_logical(column: Column, kind: pa.DataType | None, subject: str) -> Colu
 
 
 def _converted(cells: Column, kind: pa.DataType | None) -> Column:
-    if kind is not None and pa.types.is_decimal(kind):
+    if kind is not None and is_decimal(kind):
         if isinstance(cells, Decimals):
             return cells.with_exact(cells.exact().cast(kind))
         return Decimals.of(floats_as_decimals(cells.array(), kind)).reshaped(cells.array().shape)

@@ -101,7 +101,8 @@ class Sparse(Column):
         if (nbytes := fixed_bytes(self.field)) > MAX_DENSE_ROW_BYTES:
             raise DataError(
                 f"a row of {self.field} would take {nbytes:,} bytes when dense, and the "
-                "limit is 1 GiB. Use loader(sparse=True), or give read_tiledb a smaller shape=."
+                'limit is 1 GiB. Use loader(sparse=True) and format="scipy", or give read_tiledb a '
+                "smaller shape=."
             )
 
     def _flat_places(self) -> Array:

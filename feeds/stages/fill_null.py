@@ -1,6 +1,5 @@
 """Replacing nulls."""
 
-import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from decimal import Decimal
@@ -51,7 +50,7 @@ class FillNull(NamingStage, RowStage):
         values = self._values(schema)
         for name, value in values.items() if isinstance(self._value, dict) else ():
             _typed(value, name, field_named(schema, name, "fill_null"))
-        return in_place({name: schema[name] for name in values})
+        return in_place({name: _filled_field(schema[name], one) for name, one in values.items()})
 
     def apply(self, rows: Rows) -> Rows:
         filled = {
@@ -86,14 +85,27 @@ def _typed(value: object, name: str, field: Field) -> object:
     )
 
 
+def _as_decimal(value: object, kind: pa.DataType) -> pa.Scalar | None:
+    try:
+        return pa.scalar(Decimal(str(value)), kind)
+    except (pa.ArrowException, TypeError, ArithmeticError):
+        return None
+
+
+def _filled_field(field: Field, value: object) -> Field:
+    """Decimals become floats if the value is not one of them."""
+    if field.logical is None or field.time or _as_decimal(value, field.logical) is not None:
+        return field
+    return replace(field, logical=None)
+
+
 def _filled(value: object, name: str, cells: Column) -> Column:
     if isinstance(cells, Text):
         return Text(cells.values.fill_null(value))
     if isinstance(cells, Decimals):
-        with contextlib.suppress(pa.ArrowException, TypeError, ArithmeticError):
-            fill = pa.scalar(Decimal(str(value)), cells.kind)
+        if (fill := _as_decimal(value, cells.kind)) is not None:
             return cells.with_exact(cells.exact().fill_null(fill))
-        cells = cells.expand()  # the value is no such decimal
+        cells = cells.expand()
     if isinstance(cells, Nullable):
         values, nulls = cells.values, cells.nulls
     else:

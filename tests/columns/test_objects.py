@@ -214,6 +214,11 @@ def test_times_of_two_units_are_joined_in_the_finer_or_refused():
         conform(one(pa.array([2**62], pa.timestamp("us"))), schema)
     with pytest.raises(RecipeError, match=r"timestamp\[us\].* in 'a' and .*duration"):
         mixed_schema({"a": coarse.schema, "b": one(np.ones(1, "m8[s]")).schema})
+    with pytest.raises(RecipeError, match="decimal"):
+        mixed_schema({"a": one(pa.array([1], pa.decimal128(38))).schema, "b": coarse.schema})
+    zoned = one(pa.array([1], pa.timestamp("us", "Asia/Tokyo")))
+    with pytest.warns(FeedWarning, match="without a zone are taken as UTC"):
+        mixed_schema({"a": coarse.schema, "b": zoned.schema})
     with pytest.warns(FeedWarning, match="without a unit"):
         mixed_schema({"a": coarse.schema, "b": one([1]).schema})
 

@@ -94,6 +94,11 @@ def test_lost_places_are_warned_of_and_kept_ones_are_not(value):
         assert read("0.1", value) == [0.1, float(value)]
 
 
+def test_decimals_that_are_filled_with_a_fraction_are_written_as_floats(stored, tmp_path):
+    stored(x=pa.array([1, None], LONG)).fill_null(0.5).write_parquet(tmp_path / "_out", local=True)
+    assert rows(feeds.read_parquet(tmp_path / "_out"), "x") == [1, 0.5]
+
+
 def test_stack_warns_of_integers_that_its_own_type_rounds():
     feed = feeds.from_columns({"n": [2**53 + 1], "even": [2**60], "x": [0.5]})
     with pytest.warns(FeedWarning, match="column 'n' holds integers that float64 cannot hold"):
