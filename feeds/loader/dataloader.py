@@ -126,6 +126,7 @@ class _Passes(IterableDataset[Any]):
         self._made_for: tuple[ranks.Peers, Options] | None = None
         self._pass = _Pass()
         self._asked: int | None = None  # by set_epoch
+        self._lag = 0  # of the passes behind a trainer's epochs
         self._moves = 0
 
     def __iter__(self) -> Iterator[Any]:
@@ -242,16 +243,25 @@ class _Passes(IterableDataset[Any]):
         if caller.saved:
             self.load(caller.saved)
         if caller.epoch is not None:
-            # A trainer counts its way past a finished pass, and has no use for an empty loop.
-            if self._pass.start and not self._pass.taken and self._is_over(self._pass):
-                self._switch(_Pass(number=self._pass.number + 1, start=self._pass.start))
-            is_resuming = self._pass.start and not self._pass.taken
-            is_ahead = is_resuming and (caller.saved or self._pass.number >= caller.epoch)
-            self._asked = None if is_ahead or self._restarts else caller.epoch
+            self._follow(caller.epoch, is_mid_epoch=caller.is_mid_epoch)
         following = self._next_pass()
         self._start(following)
         following.is_live = True
         return following
+
+    def _follow(self, epoch: int, *, is_mid_epoch: bool) -> None:
+        """Asks for the pass that a trainer's epoch stands for, unless a state knows better."""
+        self._asked, current = None, self._pass
+        if current.start and not current.taken:
+            if self._is_over(current):  # a trainer has no use for an empty loop
+                self._switch(current := _Pass(number=current.number + 1, start=current.start))
+            if is_mid_epoch or current.number >= epoch:
+                # Lightning counts an epoch that max_steps cut short, and then goes on with it.
+                self._lag = max(epoch - current.number, 0)
+                return
+        if not self._restarts:
+            self._lag = min(self._lag, epoch)
+            self._asked = epoch - self._lag
 
     def _next_number(self) -> int:
         current = self._pass

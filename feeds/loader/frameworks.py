@@ -6,9 +6,11 @@ callers when a loop starts. None of them is imported unless the program has done
 
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -27,6 +29,7 @@ class Caller:
     """What is known of the code that runs a loop. The defaults are a script's."""
 
     epoch: int | None = None  # by its own count
+    is_mid_epoch: bool = False  # it has counted batches of this epoch, before a checkpoint
     reads_ahead: bool = False  # it holds one batch that it has yet to train on
     discards: int = 0  # the first batches, in the belief that the loop starts its epoch again
     replicas: int | None = None  # of the model, each of which needs rows of its own
@@ -60,7 +63,7 @@ def accelerator_device() -> torch.device | None:
     return state.device if (state := _accelerator_state()) else None
 
 
-class EndMark:
+class _EndMark:
     """Accelerate ends an accumulation of gradients on the batch for which this is set."""
 
     end_of_dataloader = False
@@ -68,12 +71,12 @@ class EndMark:
 
 
 @contextlib.contextmanager
-def end_mark() -> Iterator[EndMark | None]:
+def end_mark() -> Iterator[_EndMark | None]:
     if not _accelerator_state():
         yield None
         return
     gradients = sys.modules["accelerate.state"].GradientState()
-    gradients._add_dataloader(mark := EndMark())
+    gradients._add_dataloader(mark := _EndMark())
     try:
         yield mark
     finally:
@@ -112,6 +115,7 @@ def _ask_lightning(caller: Caller) -> None:
         if trainer := getattr(one, "trainer", None):
             # On a resume it takes the first batch before it calls set_epoch.
             caller.epoch = trainer.fit_loop.epoch_progress.current.processed
+            caller.is_mid_epoch = trainer.fit_loop.epoch_loop.batch_progress.current.ready > 0
             caller.replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas")
             return
 
@@ -119,14 +123,14 @@ def _ask_lightning(caller: Caller) -> None:
 def _ask_trainer(caller: Caller, trainer: Any, dataset: object) -> None:
     if (twins := trainer.get_tp_size()) > 1 and caller.replicas is None:
         caller.replicas = trainer.args.world_size // twins
-    handler = trainer.callback_handler
-    if getattr(handler.train_dataloader, "dataset", None) is dataset and trainer.is_in_train:
+    if any(frame.f_code.co_name == "evaluation_loop" for frame in _frames_in(_TRAINER)):
+        # It puts its own back after each evaluation.
+        trainer.gather_function = partial(_gather_unequal, trainer.accelerator)
+    elif getattr(trainer.callback_handler.train_dataloader, "dataset", None) is dataset:
         caller.epoch = int(trainer.state.epoch or 0)
         # Its own resume counts steps, which finds the place only if all epochs have a known length.
         caller.checkpoint = trainer.state.stateful_callbacks
-    elif getattr(handler.eval_dataloader, "dataset", None) is dataset:
-        # It puts its own back after each evaluation.
-        trainer.gather_function = partial(_gather_unequal, trainer.accelerator)
+        caller.is_mid_epoch = bool(caller.saved)
 
 
 def _gather_unequal(accelerator: Any, tensors: Any) -> Any:
@@ -148,9 +152,9 @@ def _accelerator_state() -> Any:
 
 def _callers_in(*modules: str) -> list[Any]:
     """The objects from those modules whose methods are running, the nearest first."""
-    found, frame = [], sys._getframe().f_back
-    while frame:
-        if frame.f_globals.get("__name__", "").startswith(modules) and "self" in frame.f_locals:
-            found.append(frame.f_locals["self"])
-        frame = frame.f_back
-    return found
+    return [frame.f_locals["self"] for frame in _frames_in(*modules) if "self" in frame.f_locals]
+
+
+def _frames_in(*modules: str) -> list[FrameType]:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [frame for frame in frames if frame.f_globals.get("__name__", "").startswith(modules)]

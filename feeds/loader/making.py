@@ -14,7 +14,6 @@ from feeds.loader import ranks
 from feeds.loader.devices import parse_device
 from feeds.loader.loader import Loader
 from feeds.loader.ranks import Peers
-from feeds.loader.ranks import in_ray_train as in_ray_train
 from feeds.order.dealing import Seating
 from feeds.planner.runner import default_timeout
 from feeds.recipe.cautions import warnings_about
@@ -40,7 +39,7 @@ def make_loader(recipe: Recipe, options: Options, *, distributed: bool, group: A
 
 
 def on_workers_device(options: Options) -> Options:
-    if options.device is not None or not in_ray_train():
+    if options.device is not None or not ranks.in_ray_train():
         return options
     import ray.train.torch
 
@@ -139,7 +138,9 @@ def _whole_digest(delivery: Delivery) -> str:
 
     recipe = delivery.recipe
     known = [describe(recipe), Identity(recipe).data, delivery.options.expand_late]
-    stages = [recipe.stages, *(reading.stages for _, reading in recipe.sources())]
+    parts = [recipe, *(reading for _, reading in recipe.sources())]
+    # A function's stage draws its token anew in every process.
+    stages = [vars(stage) | {"_token": None} for part in parts for stage in part.stages]
     with contextlib.suppress(Exception):  # the dealer's client says what cannot be pickled
         return hashlib.sha256(repr(known).encode() + cloudpickle.dumps(stages)).hexdigest()[:16]
     return uuid.uuid4().hex
