@@ -62,6 +62,9 @@ class FeedDataLoader(DataLoader[Any]):
     def __getitem__(self, index: object) -> NoReturn:
         raise frameworks.not_a_dataset()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FeedDataLoader, (self.dataset,)  # a generator cannot go to a spawned process
+
     @property
     def epoch(self) -> int:
         """The number of the pass that is under way, or else of the next one."""

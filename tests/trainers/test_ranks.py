@@ -97,6 +97,14 @@ def test_a_rank_on_another_ray_than_the_first_is_warned(ray_cluster):
         dist.destroy_process_group()
 
 
+def test_a_dataloader_goes_to_a_spawned_process_as_under_ddp_spawn():
+    loader = runs.rows(TRAIN_IDS).batch(8).dataloader(local=True)
+    child = torch.multiprocessing.get_context("spawn").Process(target=list, args=(loader,))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
 def test_ranks_that_shuffle_differently_are_refused(two_ranks):
     (error,) = filter(None, (rank["two seeds"] for rank in two_ranks))
     assert "with the same seed" in error
