@@ -132,7 +132,7 @@ class Rolling(NamingStage, PlacedStage):
             columns[name] = Windows(series, starts, self.size)
             if self.horizon:
                 futures[f"{name}_future"] = Windows(series, starts + self.size, self.horizon)
-        return Rows(columns | futures, len(starts), rows.origins)
+        return Rows(columns | futures, len(starts), rows.origins, rows.nesting)
 
     def __str__(self) -> str:
         return f"rolling({self.size}, stride={self.stride}, by={self.by!r}, horizon={self.horizon})"

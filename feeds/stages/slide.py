@@ -123,7 +123,7 @@ class Slide(NamingStage, RowStage):
                 ends = piece_ends(self._rules, shapes[name][owners], origins)
                 made[name] = whole.pieces(owners, origins, ends, kept, fields[name].shape)
             columns = {name: made[name] for name in rows.columns} | {ORIGIN: Dense(origins)}
-            yield Rows(columns, len(numbers), rows.origins)
+            yield Rows(columns, len(numbers), rows.origins, rows.nesting)
 
     def _common_shapes(self, shapes: dict[str, Array], where: str) -> Array:
         """One column's shapes, which on the axes that are cut are those of all."""
