@@ -1,52 +1,134 @@
-"""The dealer at cluster scale, with a simulated source and simulated ranks."""
+"""What dealers allow at cluster scale, from their CPU time for real tasks, requests and references.
+
+The source costs nothing and its rows are tiny, but it declares chunks of 16 MiB, so windows, pools
+and blocks are as many as for real data. A dealer never touches a block's bytes.
+"""
 
 import argparse
+import logging
+import threading
 import time
-from collections.abc import Iterator, Sequence
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import psutil
 import ray
+from ray.cluster_utils import Cluster
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import feeds
 from benchmarks import measure
-from feeds.columns.base import Dense
-from feeds.columns.rows import Rows
-from feeds.core.tally import Tally
-from feeds.formats.source import ListedSource, Manifest, Reader, Span
+from feeds.loader.shares import Share
 from feeds.order.dealing import Seating
-from feeds.order.pools import SHUFFLE_BYTES
-from feeds.recipe.recipe import Recipe
 from feeds.runtime.options import Options
-from feeds.runtime.ray.client import find_or_start
-from feeds.runtime.server import Delivery, Form, Waiting
-from feeds.tasks.slabs import Key
+from feeds.runtime.ray import client, requests
+from feeds.runtime.ray.link import find_or_start
+from feeds.runtime.server import Delivery
+from feeds.tasks.rounds import Key
 
-CHUNK_ROWS = 1000
-CHUNK_BYTES = 16 << 20  # as the manifest tells it; the rows that are made are far smaller
+CHUNK_BYTES = 16 << 20
+CHUNK_ROWS = 4096
 RANKS_PER_NODE = 8
+BATCH = 64
 
 
-class SimulatedSource(ListedSource):
-    """Its chunks cost nothing to read, so that only planning and dealing take time."""
+class Simulated(feeds.Source):
+    fingerprint = "simulated"
 
-    def __init__(self, chunks: int) -> None:
-        self.schema, self.label = {"id": feeds.Field("int64")}, "simulated"
-        self.manifest = Manifest(
-            rows=np.full(chunks, CHUNK_ROWS),
-            nbytes=np.full(chunks, CHUNK_BYTES),
-            identity="simulated",
-            summary=f"{chunks:,} chunks",
+    def __init__(self, chunks: int, rows: int) -> None:
+        self.schema = {"id": feeds.Field("int64")}
+        self._count, self._rows = chunks, rows
+
+    def chunks(self) -> list[feeds.Chunk]:
+        return [feeds.Chunk(number, self._rows, CHUNK_BYTES) for number in range(self._count)]
+
+    def read(self, key: int, columns: list[str]) -> dict[str, Any]:
+        return {"id": np.arange(self._rows) + key * self._rows}
+
+
+@dataclass(frozen=True)
+class Cost:
+    seconds: float  # of all dealers' CPU, for a window
+    window_bytes: float
+    dealers: int
+
+    def cap(self, ranks: int) -> float:
+        """In MB/s a rank, if each dealer has one core."""
+        return self.dealers * self.window_bytes / self.seconds / ranks / 1e6
+
+
+def dealer_seconds() -> float:
+    found = [
+        p
+        for p in psutil.process_iter(["cmdline"])
+        if "ray::Dealer" in " ".join(p.info["cmdline"] or ())
+    ]
+    own = set(psutil.Process().children(recursive=True))
+    return sum(sum(process.cpu_times()[:2]) for process in found if process in own)
+
+
+class Node:
+    """The ranks of some nodes. Each asks for every round, as its loader would."""
+
+    def __init__(self, delivery: Delivery, name: str, ranks: range, dealers: int) -> None:
+        vars(client)["dealers_for"] = lambda *_: dealers
+        self._delivery, self._ranks = delivery, ranks
+        self._clients = [client.DealerClient(delivery, name, rank, rank) for rank in ranks]
+        self._readings: list[Any] = []
+        self._key = Key(0, 0)
+
+    def take(self, windows: int) -> None:
+        layout, seating = self._delivery.recipe.default_layout(), self._delivery.seating
+        self._readings = self._readings or [
+            c.reading(layout, threading.Event()) for c in self._clients
+        ]
+
+        def one(rank: int, reading: Any) -> Key:
+            got = reading(self._key)
+            Share(round=got, seating=seating, rank=rank, first_unit=0, first_row=0).fetch()
+            key: Key = got.header.next_key
+            return key
+
+        stop = self._key.window + windows
+        with ThreadPoolExecutor(RANKS_PER_NODE) as threads:
+            while self._key.window < stop:
+                self._key = max(threads.map(one, self._ranks, self._readings))
+
+    def close(self) -> None:
+        for one in self._clients:
+            one.close()
+
+
+def cost(feed: feeds.Feed, ranks: int, dealers: int, hosts: list[Any], windows: int) -> Cost:
+    recipe, name = feed._recipe, f"scale-{time.time_ns()}"
+    delivery = Delivery(
+        recipe=recipe, seating=Seating(ranks, RANKS_PER_NODE), options=Options(), members=ranks
+    )
+    names = [name, *(f"{name}-{number}" for number in range(1, dealers))]
+    started = [find_or_start(one, delivery, number) for number, one in enumerate(names)]
+    each = ranks // len(hosts)
+    actor: Any = ray.remote(Node)
+    nodes = [
+        actor.options(num_cpus=0, scheduling_strategy=host).remote(
+            delivery, name, range(n * each, (n + 1) * each), dealers
         )
+        for n, host in enumerate(hosts)
+    ]
 
-    def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
-        return partial(_read, [span.chunk for span in spans])
+    def take(count: int) -> None:
+        for _ in range(count):  # in step, as training keeps them
+            ray.get([node.take.remote(1) for node in nodes])
 
-
-def _read(chunks: list[int], tally: Tally) -> Iterator[tuple[int, Rows]]:
-    for index, chunk in enumerate(chunks):
-        yield index, Rows({"id": Dense(np.arange(CHUNK_ROWS) + chunk * CHUNK_ROWS)}, CHUNK_ROWS)
+    take(3 * dealers)
+    before = dealer_seconds()
+    take(windows)
+    seconds = dealer_seconds() - before
+    ray.get([node.close.remote() for node in nodes])
+    del started
+    chunks = recipe.default_layout().window_rows / CHUNK_ROWS
+    return Cost(seconds / windows, chunks * CHUNK_BYTES, dealers)
 
 
 def first_batch_seconds(feed: feeds.Feed) -> float:
@@ -56,46 +138,52 @@ def first_batch_seconds(feed: feeds.Feed) -> float:
         return time.perf_counter() - began
 
 
-def slabs_per_second(recipe: Recipe, ranks: int, seconds: float) -> float:
-    """Every rank asks the dealer for every slab, as a loader does, but fetches no block."""
-    seating = Seating(ranks, min(RANKS_PER_NODE, ranks))
-    order = Delivery(recipe=recipe, seating=seating, options=Options(), members=ranks)
-    dealer, form = find_or_start(f"scale-{ranks}", order), Form(recipe.default_layout(), seating)
-
-    def deal(pool: int) -> None:
-        key, previous = Key(0, pool, 0), Key(0, pool - 1, 0) if pool else None
-        answers: list[Any] = [Waiting(None, started=False)]
-        while any(isinstance(answer, Waiting) for answer in answers):
-            answers = ray.get([dealer.slab.remote(r, form, key, previous) for r in range(ranks)])
-
-    warm_up = 8
-    for pool in range(warm_up):
-        deal(pool)
-    began, dealt = time.perf_counter(), 0
-    while time.perf_counter() - began < seconds:
-        deal(warm_up + dealt)
-        dealt += 1
-    ray.kill(dealer)
-    return dealt / (time.perf_counter() - began)
+def report(label: str, ranks: int, found: Cost) -> None:
+    print(
+        f"{label:58}{1000 * found.seconds:5.0f} ms of dealer CPU for {found.window_bytes / 2**30:.1f} "
+        f"GiB: {found.cap(ranks):,.0f} MB/s a rank",
+        flush=True,
+    )
 
 
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--chunks", type=int, default=1_000_000)
-    flags.add_argument("--ranks", type=int, nargs="+", default=[8, 64, 256])
-    flags.add_argument("--seconds", type=float, default=15)
+    flags.add_argument("--ranks", type=int, default=256)
+    flags.add_argument("--windows", type=int, default=24)
+    flags.add_argument("--nodes", type=int, default=4, help="simulated ones, to check the method")
     args = flags.parse_args()
-    feed = feeds.Feed(Recipe(SimulatedSource(args.chunks))).shuffle().batch(512)
+    feed = feeds.from_source(Simulated(args.chunks, CHUNK_ROWS)).shuffle().batch(BATCH)
     with measure.local_ray():
         print(f"{args.chunks:,} chunks: first batch after {first_batch_seconds(feed):.1f} s, cold")
-        for ranks in args.ranks:
-            slabs = slabs_per_second(feed._recipe, ranks, args.seconds)
-            blocks = slabs * -(-ranks // RANKS_PER_NODE)
-            caps = [slabs * size / 1e6 / ranks for size in (SHUFFLE_BYTES, 8 * SHUFFLE_BYTES)]
-            print(
-                f"{ranks} ranks: {slabs:.1f} slabs and {blocks:.0f} blocks a second. That caps a "
-                f"rank at {caps[0]:.1f} MB/s with 64 MiB pools, and {caps[1]:.1f} with 512 MiB."
-            )
+        several = requests.dealers_for(feed._recipe, Seating(args.ranks, RANKS_PER_NODE))
+        for dealers in sorted({1, several}):
+            found = cost(feed, args.ranks, dealers, ["DEFAULT"] * 4, args.windows)
+            report(f"{args.ranks} ranks in 4 processes, {dealers} dealer(s):", args.ranks, found)
+        ranks = args.nodes * RANKS_PER_NODE
+        if args.nodes:
+            found = cost(feed, ranks, 1, ["DEFAULT"] * args.nodes, args.windows)
+            report(f"{ranks} ranks on one node, dealt as to {args.nodes}:", ranks, found)
+    if args.nodes:
+        cluster = Cluster(
+            initialize_head=True,
+            head_node_args={
+                "num_cpus": 2,
+                "object_store_memory": 2**30,
+                "include_dashboard": False,
+            },
+        )
+        try:
+            added = [
+                cluster.add_node(num_cpus=0, object_store_memory=2**28) for _ in range(args.nodes)
+            ]
+            ray.init(address=cluster.address, logging_level=logging.ERROR)
+            hosts = [NodeAffinitySchedulingStrategy(node.node_id, soft=False) for node in added]
+            found = cost(feed, ranks, 1, hosts, args.windows)
+            report(f"{ranks} ranks on {args.nodes} nodes, which pull their blocks:", ranks, found)
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
 
 
 if __name__ == "__main__":

@@ -18,13 +18,15 @@ from feeds.core.lazy import lazy_names
 if TYPE_CHECKING:
     from feeds import stages, train
     from feeds.api.feed import Feed
-    from feeds.api.memory import from_columns
+    from feeds.api.memory import from_columns, from_source
     from feeds.api.mix import mix
     from feeds.api.parquet import read_parquet
     from feeds.api.tiledb import read_tiledb
     from feeds.api.windows import read_tiledb_windows
     from feeds.core.schema import Field
+    from feeds.formats.source import Chunk, Source
     from feeds.loader.loader import Loader
+    from feeds.stages.base import Spec, Stage
     from feeds.stages.fitted.categories import Categories
     from feeds.stages.fitted.scaler import Scaler
     from feeds.stages.fitted.vocab import Vocab
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Categories",
+    "Chunk",
     "DataError",
     "Feed",
     "FeedError",
@@ -44,11 +47,15 @@ __all__ = [
     "Scaler",
     "Sliced",
     "SlidingWindow",
+    "Source",
+    "Spec",
+    "Stage",
     "StateError",
     "Stitcher",
     "StorageError",
     "Vocab",
     "from_columns",
+    "from_source",
     "mix",
     "read_parquet",
     "read_tiledb",
@@ -60,15 +67,20 @@ __all__ = [
 # Names load when they are first used, so that no process pays for torch, Ray or TileDB in vain.
 _HOMES = {
     "Categories": "stages.fitted.categories",
+    "Chunk": "formats.source",
     "Feed": "api.feed",
     "Field": "core.schema",
     "Loader": "loader.loader",
     "Scaler": "stages.fitted.scaler",
     "Sliced": "windows.sliced",
     "SlidingWindow": "windows.sliding",
+    "Source": "formats.source",
+    "Spec": "stages.base",
+    "Stage": "stages.base",
     "Stitcher": "stitching.stitcher",
     "Vocab": "stages.fitted.vocab",
     "from_columns": "api.memory",
+    "from_source": "api.memory",
     "mix": "api.mix",
     "read_parquet": "api.parquet",
     "read_tiledb": "api.tiledb",

@@ -32,7 +32,13 @@ def bucket(gcs, tmp_path_factory):
 
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.name == "trainers.md"))
+        for page in PAGES
+        if EXAMPLE.search(page.read_text())
+    ],
+    ids=lambda page: page.name,
 )
 def test_examples_run(page, bucket, gcs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import feeds
-from feeds.order import pools
+from feeds.order import layout
 from tests.reading import batches
 
 SAMPLE = Path(__file__).parent / "samples" / "state-v1.json"
@@ -68,8 +68,8 @@ def test_released_states_resume_with_the_same_rows():
 def test_a_state_outlives_a_change_of_defaults(monkeypatch):
     feed = ids(5000).shuffle().random_map(jitter).batch(100)
     state, rest = state_of(feed), batches(feed.loader(local=True))[2:]
-    monkeypatch.setattr(pools, "SHUFFLE_BYTES", 4000)
-    monkeypatch.setattr(pools, "MAX_CALL_ROWS", 50)
+    monkeypatch.setattr(layout, "MAX_WINDOW_BYTES", 4000)
+    monkeypatch.setattr(layout, "MAX_CALL_ROWS", 50)
     assert batches(feed.loader(local=True))[2:] != rest
     assert batches(resumed(feed, state)) == rest
 
@@ -134,13 +134,13 @@ def test_a_long_recipe_still_gives_a_small_state_that_tells_it_apart():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"version": 2}, "version 2.*Upgrade"),
-        ({"pool": -1}, "damaged"),
+        ({"version": 3}, "version 3.*Upgrade"),
+        ({"window": -1}, "damaged"),
         ({"used": "3"}, "damaged"),
-        ({"layout": [0, 0, 0]}, "damaged"),
+        ({"layout": [0, 0, 0, 0, 0]}, "damaged"),
         ({"data": None}, "damaged"),
-        ({"pool": 99}, "pool 99"),
-        ({"used": 500, "row": 500}, "row 500 of a pool that has 100"),
+        ({"window": 99}, "window 99"),
+        ({"used": 500, "row": 500}, "row 500 of a window that has fewer"),
     ],
 )
 def test_a_damaged_state_is_refused(damage, message):

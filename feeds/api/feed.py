@@ -1,17 +1,26 @@
 """The recipe that users hold."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
-from feeds.api.outputs import Columns, Outputs
-from feeds.core.errors import whole_number
+from feeds.columns.scan import Scan
+from feeds.core.errors import flag, whole_number
+from feeds.core.schema import Schema, column_names, require_columns, with_members
+from feeds.order.dealing import Batching
+from feeds.planner.plan import Plan
+from feeds.planner.runner import HERE, Runner, default_timeout
+from feeds.planner.scanning import found_schema, scan
 from feeds.recipe import arranging
 from feeds.recipe.describe import describe
-from feeds.stages.base import NativeStage, RowStage
+from feeds.recipe.recipe import Recipe
+from feeds.runtime.options import Options
+from feeds.stages.applied import Applied
+from feeds.stages.base import NativeStage, RowStage, Stage
 from feeds.stages.cast import Cast
 from feeds.stages.fill_null import FillNull
-from feeds.stages.functions import Filter, FlatMap, Map, RandomMap
+from feeds.stages.functions import Function, FunctionOptions
 from feeds.stages.pack import Pack
 from feeds.stages.pad import Pad
 from feeds.stages.select import Rename, Select
@@ -22,16 +31,27 @@ from feeds.stages.tokenize import Tokenize
 from feeds.stages.unflatten import Unflatten
 
 if TYPE_CHECKING:
+    import ray.data
+
+    from feeds.loader.dataloader import FeedDataLoader
+    from feeds.loader.loader import Loader
+    from feeds.stages.fitted.categories import Categories
+    from feeds.stages.fitted.scaler import Scaler
+    from feeds.stages.fitted.vocab import Vocab
     from feeds.windows.sliding import SlidingWindow
 
-Format = Literal["numpy", "pyarrow"]
+Columns = str | Iterable[str]
 
 
-class Feed(Outputs):
+class Feed:
     """A source and its stages. It is immutable and picklable: every method returns a new feed.
 
-    Make one with `read_parquet`, `read_tiledb`, `read_tiledb_windows`, `from_columns` or `mix`.
+    Make one with `read_parquet`, `read_tiledb`, `read_tiledb_windows`, `from_columns`, `from_source`
+    or `mix`. Every pass over its rows runs on Ray Data, or in this process with `local=True`.
     """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
 
     def select(self, columns: Columns) -> "Feed":
         """Keeps these columns. Columns that nothing uses are not read."""
@@ -60,57 +80,41 @@ class Feed(Outputs):
         """
         return self._then(Unflatten(column, shapes, metadata=self._recipe.source.metadata))
 
-    def map(
-        self,
-        fn: Callable[..., Any],
-        *,
-        format: Format = "numpy",
-        num_cpus: float | None = None,
-        memory: float | None = None,
-    ) -> "Feed":
+    def map(self, fn: Callable[..., Any], **options: Unpack[FunctionOptions]) -> "Feed":
         """`fn` gets many rows as a dict of arrays, and returns all the new columns for them.
 
-        A class is built once per process. `num_cpus` and `memory` go to Ray.
+        With `columns`, it gets only those, and what it returns is set beside the rest. `schema`
+        declares what it returns, `batch_size` fixes the rows in a call, and `version` goes into
+        saved states. A class is built once per process. `num_cpus` and `memory` go to Ray.
         """
         if isinstance(fn, RowStage):  # a fitted object, or one of feeds.stages
             return self._then(fn)
-        return self._then(Map(fn, format=format, num_cpus=num_cpus, memory=memory))
+        return self._then(Function("map", fn, "same", **options))
 
-    def filter(
-        self,
-        fn: Callable[..., Any],
-        *,
-        format: Format = "numpy",
-        num_cpus: float | None = None,
-        memory: float | None = None,
-    ) -> "Feed":
+    def filter(self, fn: Callable[..., Any], **options: Unpack[FunctionOptions]) -> "Feed":
         """Like `map`, but `fn` returns a boolean for each row: whether to keep it."""
-        return self._then(Filter(fn, format=format, num_cpus=num_cpus, memory=memory))
+        return self._then(Function("filter", fn, "fewer", **options))
 
     def flat_map(
-        self,
-        fn: Callable[..., Any],
-        *,
-        format: Format = "numpy",
-        num_cpus: float | None = None,
-        memory: float | None = None,
+        self, fn: Callable[..., Any], *, seed: int | None = None, **options: Unpack[FunctionOptions]
     ) -> "Feed":
-        """Like `map`, but `fn` returns any number of rows."""
-        return self._then(FlatMap(fn, format=format, num_cpus=num_cpus, memory=memory))
+        """Like `map`, but `fn` returns any number of rows. With a `seed`, it also gets `rng`."""
+        return self._then(Function("flat_map", fn, "any", seed, self._random_functions, **options))
 
     def random_map(
-        self,
-        fn: Callable[..., Any],
-        *,
-        seed: int = 0,
-        format: Format = "numpy",
-        num_cpus: float | None = None,
-        memory: float | None = None,
+        self, fn: Callable[..., Any], *, seed: int = 0, **options: Unpack[FunctionOptions]
     ) -> "Feed":
         """Like `map`, with `fn(columns, rng)`: new numbers each epoch, the same on every rerun."""
-        ordinal = sum(isinstance(stage, RandomMap) for stage in self._recipe.stages)
-        options = {"format": format, "num_cpus": num_cpus, "memory": memory}
-        return self._then(RandomMap(fn, seed=seed, ordinal=ordinal, **options))
+        seed = whole_number("random_map's seed", seed, least=0)
+        return self._then(
+            Function("random_map", fn, "same", seed, self._random_functions, **options)
+        )
+
+    def apply(self, stage: Stage) -> "Feed":
+        """Adds a `feeds.Stage` of your own."""
+        if isinstance(stage, NativeStage):
+            return self._then(stage)
+        return self._then(Applied(stage, self._random_functions))
 
     def tokenize(self, column: str, vocab: Any, *, bos: bool = False, eos: bool = False) -> "Feed":
         """Text to ids, in place. `vocab` is a `feeds.Vocab` or a Hugging Face tokenizer."""
@@ -177,8 +181,11 @@ class Feed(Outputs):
         """The first `n` rows of each epoch."""
         return Feed(arranging.take(self._recipe, n))
 
-    def shuffle(self, *, seed: int = 0, window: int | None = None) -> "Feed":
-        """A new order each epoch. A task holds `window` source rows, from all over the data."""
+    def shuffle(self, *, seed: int = 0, window: int | str | None = None) -> "Feed":
+        """A new order each epoch. The `window` of rows that mix comes from all over the data.
+
+        It is a number of stored rows, a size such as "16GiB", or "all".
+        """
         return Feed(arranging.shuffle(self._recipe, seed, window))
 
     def batch(
@@ -220,8 +227,182 @@ class Feed(Outputs):
         train, test = arranging.split(self._recipe, test_size, seed, by, shuffle, within)
         return Feed(train), Feed(test)
 
+    def loader(
+        self,
+        *,
+        device: Any = None,
+        as_tuple: Sequence[str] | None = None,
+        prefetch: int | None = None,
+        expand_late: bool = True,
+        local: bool = False,
+        distributed: bool = True,
+        sparse: bool = False,
+        prefetch_bytes: int | None = None,
+        pools_ahead: int | None = None,
+        timeout: float | None = None,
+        group: Any = None,
+        restart: bool = False,
+    ) -> "Loader":
+        """This rank's batches, in Ray Train or a torch.distributed `group`; elsewhere, all batches.
+
+        Every rank must make the call, unless `distributed=False`. `local=True` needs no Ray.
+        `prefetch` and `prefetch_bytes` cap the batches that wait on the device, `pools_ahead` the
+        pools in the object store, and `timeout` the seconds to wait for a CPU. With `restart`,
+        every loop starts its epoch again.
+        """
+        from feeds.loader.making import make_loader
+
+        options = Options(
+            device=device,
+            as_tuple=as_tuple,
+            prefetch=prefetch,
+            prefetch_bytes=prefetch_bytes,
+            pools_ahead=pools_ahead,
+            expand_late=expand_late,
+            sparse=sparse,
+            local=local,
+            timeout=timeout,
+            restart=restart,
+        )
+        return make_loader(self._recipe, options, distributed=distributed, group=group)
+
+    def dataloader(self, **loader_options: Any) -> "FeedDataLoader":
+        """A torch DataLoader with a state, for torchrun, Lightning, Accelerate and the Trainer.
+
+        It takes this rank's share of the default process group, or of `group`. Each loop is a new
+        pass, unless a state was just loaded.
+        """
+        from feeds.loader.dataloader import make_dataloader
+
+        return make_dataloader(self._recipe, **loader_options)
+
+    def shards(
+        self, n: int, *, ranks_per_node: int | None = None, **loader_options: Any
+    ) -> list["Loader"]:
+        """`n` picklable loaders that share one read, for any processes on the same Ray cluster.
+
+        If each node gets `ranks_per_node` neighbouring shards, saying so makes for larger blocks.
+        """
+        from feeds.loader.making import make_shards
+
+        if ranks_per_node is not None:
+            ranks_per_node = whole_number("ranks_per_node", ranks_per_node)
+        ranks = whole_number("The number of shards", n)
+        return make_shards(self._recipe, Options(**loader_options), ranks, ranks_per_node)
+
+    def peek(self) -> dict[str, Any]:
+        """The first batch, or 8 rows if there is no batch size. It runs in this process."""
+        from feeds.loader.inline import inline_batches
+
+        recipe = replace(self._recipe, batching=self._recipe.batching or Batching(size=8))
+        batch: dict[str, Any] = next(inline_batches(recipe)).batches[0]
+        return batch
+
+    @property
+    def schema(self) -> Schema:
+        """Each column's `Field`. After a function, it runs a few rows in this process to see."""
+        return dict(found_schema(self._recipe))
+
+    def count(self, *, local: bool = False) -> int:
+        """The rows in the first epoch. It takes a pass only where the manifest cannot tell."""
+        recipe = self._recipe
+        return int(Plan(recipe, recipe.default_layout(), _runner(local)).rows(0).sum())
+
+    def to_ray(self, epoch: int = 0) -> "ray.data.Dataset":
+        """The rows of one epoch, in order and not batched, as a plain Ray Dataset."""
+        from feeds.runtime.ray.dataset import as_dataset
+
+        return as_dataset(self._recipe, whole_number("epoch", epoch, least=0))
+
+    def fit_vocab(
+        self,
+        column: str,
+        *,
+        tokens: Literal["words", "characters"] | Callable[..., Any] = "words",
+        lower: bool = False,
+        min_count: int = 1,
+        max_size: int | None = None,
+        local: bool = False,
+    ) -> "Vocab":
+        """The tokens of a text column, for `tokenize`. Their ids depend on the data alone."""
+        from feeds.stages.fitted.vocab import fit_vocab
+
+        rows = self._scan([column], local, "fit_vocab")
+        return fit_vocab(
+            rows, column, tokens=tokens, lower=lower, min_count=min_count, max_size=max_size
+        )
+
+    def fit_scaler(self, columns: Columns, *, local: bool = False) -> "Scaler":
+        """Each column's mean and standard deviation, as a function to pass to `map`."""
+        from feeds.stages.fitted.scaler import fit_scaler
+
+        names = column_names(columns, "fit_scaler")
+        return fit_scaler(self._scan(names, local, "fit_scaler"), names)
+
+    def fit_categories(
+        self,
+        columns: Columns,
+        *,
+        min_count: int = 1,
+        max_size: int | None = None,
+        local: bool = False,
+    ) -> "Categories":
+        """An id for each of the columns' values, as a function to pass to `map`."""
+        from feeds.stages.fitted.categories import fit_categories
+
+        names = column_names(columns, "fit_categories")
+        rows = self._scan(names, local, "fit_categories")
+        return fit_categories(rows, names, min_count=min_count, max_size=max_size)
+
+    def write_parquet(
+        self,
+        path: str | PathLike[str],
+        *,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        local: bool = False,
+    ) -> None:
+        """Writes one epoch's rows to a folder, which `read_parquet` reads whole or not at all."""
+        from feeds.formats.parquet.writer import write_parquet
+
+        write_parquet(
+            self._scan(None, local), path, overwrite=overwrite, storage_options=storage_options
+        )
+
+    def write_tiledb(
+        self,
+        uri: str | PathLike[str],
+        *,
+        overwrite: bool = False,
+        config: Mapping[str, Any] | None = None,
+        local: bool = False,
+    ) -> None:
+        """Writes one epoch's rows to TileDB, which `read_tiledb` reads whole or not at all."""
+        from feeds.formats.tiledb.writer import write_tiledb
+
+        write_tiledb(self._scan(None, local), uri, overwrite=overwrite, config=config)
+
+    def _scan(self, names: Sequence[str] | None, local: bool, call: str = "") -> Scan:
+        """A pass over some columns, or over all."""
+        if names:
+            names = with_members(schema := self.schema, column_names(names, call))
+            require_columns(schema, names, call)
+        return scan(self._recipe, _runner(local), names)
+
+    @property
+    def _random_functions(self) -> int:
+        return sum(bool(s.function) and s.varies_by_epoch for s in self._recipe.stages)
+
     def __repr__(self) -> str:
         return describe(self._recipe)
 
     def _then(self, stage: NativeStage) -> "Feed":
         return Feed(self._recipe.then(stage))
+
+
+def _runner(local: bool) -> Runner:
+    if flag("local", local):
+        return HERE
+    from feeds.runtime.ray.passes import RayRunner
+
+    return RayRunner(default_timeout())

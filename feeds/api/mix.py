@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Mapping
 
 from feeds.api.feed import Feed
+from feeds.columns.conforming import mixed_schema
 from feeds.core.errors import RecipeError, whole_number
 from feeds.core.schema import Field, require_unused
 from feeds.recipe.recipe import Mix, Recipe
@@ -23,19 +24,12 @@ def mix(
         or not all(isinstance(name, str) and isinstance(feed, Feed) for name, feed in feeds.items())
     ):
         raise RecipeError("mix takes {name: feed}, with at least one feed.")
-    schemas = {name: feed.schema for name, feed in feeds.items()}
-    first, schema = next(iter(schemas.items()))
     for name, feed in feeds.items():
         if feed._recipe.batching or feed._recipe.epochs != 1:
             raise RecipeError(f"mix: feed {name!r} has batch or repeat. Call those on the mix.")
         if any(stage.pads_to_batch for stage in feed._recipe.stages):
             raise RecipeError(f"mix: feed {name!r} pads to its batch. Call that pad on the mix.")
-        for column in {**schema, **schemas[name]}:
-            if (ours := schema.get(column)) != (theirs := schemas[name].get(column)):
-                raise RecipeError(
-                    f"mix: column {column!r} is {ours or 'absent'} in {first!r} and "
-                    f"{theirs or 'absent'} in {name!r}. Match them with select, rename or cast."
-                )
+    schema = mixed_schema({name: feed.schema for name, feed in feeds.items()})
     require_unused(schema, ["source"], "mix")
     return Feed(
         Recipe(

@@ -1,17 +1,14 @@
 """`feeds inspect`: what the manifests tell."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from feeds.api.feed import Feed
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
 from feeds.formats.source import ListedSource
-from feeds.order.pools import Pools, spread_pools
+from feeds.order.grouping import spread_groups
+from feeds.recipe.cautions import weak_shuffle
 from feeds.recipe.recipe import Recipe
-
-WEAK_SHUFFLE_CHUNKS = 8
 
 
 def inspect(feed: Feed) -> Report:
@@ -51,9 +48,9 @@ def _source_report(source: ListedSource, recipe: Recipe) -> Report:
     manifest, nulls = source.manifest, source.null_counts()
     shuffled = recipe if recipe.shuffle else Feed(recipe.before(0)).shuffle()._recipe
     layout = shuffled.default_layout()
-    pools = spread_pools(manifest.rows, layout.pool_rows, seed=0, epoch=0)
-    pool_rows = int(np.median(pools.sums(manifest.rows)))
-    pool_rows = min(pool_rows, layout.section_rows or pool_rows)
+    windows = spread_groups(manifest.rows, layout.window_rows, seed=0, epoch=0)
+    window_rows = int(np.median(windows.sums(manifest.rows)))
+    window_rows = min(window_rows, layout.section_rows or window_rows)
     return {
         "source": source.label,
         "summary": manifest.summary,
@@ -61,8 +58,8 @@ def _source_report(source: ListedSource, recipe: Recipe) -> Report:
         "chunks": len(manifest.rows),
         "largest_chunk_rows": int(manifest.rows.max(initial=0)),
         "bytes": int(manifest.nbytes.sum()),
-        "pool_rows": pool_rows,
-        "pool_chunks": len(pools[0]),
+        "pool_rows": window_rows,  # of a window; scripts know it by this name
+        "pool_chunks": len(windows[0]),
         "dropped": dict(manifest.dropped),
         "columns": [
             {
@@ -74,16 +71,5 @@ def _source_report(source: ListedSource, recipe: Recipe) -> Report:
             }
             for name, field in source.schema.items()
         ],
-        "warnings": [*source.remarks(), *_weak_shuffle(source, pools)],
+        "warnings": [*source.remarks(), *weak_shuffle(source, layout)],
     }
-
-
-def _weak_shuffle(source: ListedSource, pools: Pools) -> Iterator[str]:
-    if len(pools) > 1 and (chunks := len(pools[0])) < WEAK_SHUFFLE_CHUNKS:
-        window = int(source.manifest.rows.mean()) * 2 * WEAK_SHUFFLE_CHUNKS
-        nbytes = source.manifest.nbytes.mean() * 2 * WEAK_SHUFFLE_CHUNKS
-        yield (
-            f"A weak shuffle: each batch comes from only {chunks} places in the data. If it is "
-            f"sorted by label or time, pass shuffle(window={window:_}), which takes about "
-            f"{terminal.size(2 * nbytes)} a task, or store it in smaller chunks."
-        )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from feeds.cli.terminal import visible
-from feeds.core.errors import FeedError
+from feeds.core.errors import RecipeError
 
 MAX_PANELS = 6
 MAX_ROWS = 64
@@ -25,7 +25,7 @@ def draw(batch: dict[str, Any], file: Path) -> None:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise FeedError("--plot needs matplotlib. Install it, or the `plot` extra.") from None
+        raise RecipeError("--plot needs matplotlib. Install it, or the `plot` extra.") from None
     arrays = {
         name: values[:MAX_ROWS].numpy()
         for name, values in batch.items()
@@ -33,7 +33,7 @@ def draw(batch: dict[str, Any], file: Path) -> None:
     }
     shaped = {n: a for n, a in arrays.items() if a.ndim > 1 and n != "window_origin"} or arrays
     if not shaped:
-        raise FeedError("--plot: the batch has no tensors to draw. Tokenize text and pad lists.")
+        raise RecipeError("--plot: the batch has no tensors to draw. Tokenize text and pad lists.")
     names = list(shaped)[:MAX_PANELS]
     figure = Figure(figsize=(9, 2.4 * len(names)), layout="constrained")
     for axes, name in zip(figure.subplots(len(names), squeeze=False)[:, 0], names, strict=True):

@@ -2,57 +2,61 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from feeds.api.feed import Feed
 from feeds.cli import terminal
 from feeds.cli.terminal import Report
 from feeds.core.tally import Tally
-from feeds.loader.direct import Direct
-from feeds.runtime.server import Slab
-from feeds.tasks.slabs import Key
+from feeds.loader.inline import Reading, inline_batches
+from feeds.planner.plan import Plan
+from feeds.planner.runner import HERE
+from feeds.tasks.rounds import Key, Round
 
 DEFAULT_BATCH = 256
-SLABS = "making slabs"
+BLOCKS = "making blocks"
 BATCHES = "making batches"
 # Ray's own work, and the copy through the object store, are not measured here.
 HEADROOM = 1.5
+FEW_TASKS = 8
 
 
 @dataclass
-class _Clocked:
-    """The source of slabs, with what it has made and how long that took."""
+class _Clock:
+    """What the tasks have made, and how long that took."""
 
-    next_slab: Callable[[Key], Slab]
-    rows: int = 0
+    rows: float = 0
     seconds: float = 0
     tally: Tally = field(default_factory=Tally)
 
-    def __call__(self, key: Key) -> Slab:
-        began = time.perf_counter()
-        slab = self.next_slab(key)
-        self.seconds += time.perf_counter() - began
-        self.rows += slab(0).header.rows
-        self.tally.add(slab(0).header.tally)
-        return slab
+    def watching(self, reading: Reading) -> Reading:
+        def next_round(key: Key) -> Round:
+            began = time.perf_counter()
+            one = reading(key)
+            self.seconds += time.perf_counter() - began
+            self.rows += one.header.rows
+            self.tally.add(one.header.tally)
+            return one
+
+        return next_round
 
 
 def profile(feed: Feed, seconds: float, step_time: float | None, ranks: int) -> Report:
     recipe = (feed if feed._recipe.batching else feed.batch(DEFAULT_BATCH))._recipe
     assert recipe.batching
-    direct = Direct(recipe)
-    direct.slabs()(Key(0, 0, 0))  # imports, counting passes and building classes are not timed
-    tasks = _Clocked(direct.slabs())
+    plan = Plan(recipe, recipe.default_layout(), HERE)
+    # A window of one pool costs a row as much as any other, and is read within the time.
+    next(inline_batches(recipe, is_one_pool=True))  # imports, passes and building are not timed
+    tasks = _Clock()
     began, rows, batches = time.perf_counter(), 0, 0
-    for ready in direct.batches(tasks):
+    for ready in inline_batches(recipe, tasks.watching, is_one_pool=True):
         batches += len(ready.batches)
         rows += sum(ready.steps.sizes)
         if ready.steps.ends_epoch or time.perf_counter() - began > seconds:
             break
     in_loader = (time.perf_counter() - began - tasks.seconds) / rows  # seconds a row
     per_row = {name: spent / tasks.rows for name, spent in tasks.tally.seconds.items()}
-    per_row[SLABS] = max(tasks.seconds / tasks.rows - sum(per_row.values()), 0)
+    per_row[BLOCKS] = max(tasks.seconds / tasks.rows - sum(per_row.values()), 0)
     in_tasks = sum(per_row.values())
     parts = {name: spent / (in_tasks + in_loader) for name, spent in per_row.items()}
     parts[BATCHES] = in_loader / (in_tasks + in_loader)
@@ -64,7 +68,7 @@ def profile(feed: Feed, seconds: float, step_time: float | None, ranks: int) -> 
         "bytes_read": tasks.tally.bytes_read,
         "bytes_per_row": tasks.tally.bytes_read / tasks.rows,
         "shares": parts,
-        "bottleneck": _bottleneck(parts),
+        "bottleneck": _bottleneck(parts, plan),
     }
     if step_time:
         step_rows = recipe.batching.global_size or (recipe.batching.size or rows / batches) * ranks
@@ -94,10 +98,29 @@ def show(report: Report) -> None:
             terminal.say("On a CPU, making one batch takes longer than such a step.", "yellow")
 
 
-def _bottleneck(parts: dict[str, float]) -> str:
+def _bottleneck(parts: dict[str, float], plan: Plan) -> str:
     slowest = max(parts, key=parts.__getitem__)
-    remedy = {
-        "read": "select fewer columns, use cache= for a bucket, or add data CPUs",
-        BATCHES: "each rank does that itself, and on its GPU if it has one",
-    }.get(slowest, "it runs in the tasks, so more data CPUs help")
+    if slowest == BATCHES:
+        remedy = "each rank does that itself, and on its GPU if it has one"
+    elif (most := _most_cpus(slowest, plan)) is not None:
+        remedy = (
+            f"an epoch has only {most} task(s) for that, so more CPUs than that would not help it. "
+            + (
+                "Store the data in smaller chunks"
+                if slowest in ("read", BLOCKS)
+                else "Call it after shuffle, rolling, take and splits, or store the data in smaller chunks"
+            )
+        )
+    elif slowest == "read":
+        remedy = "select fewer columns, use cache= for a bucket, or add data CPUs"
+    else:
+        remedy = "it runs in the tasks, so more data CPUs help"
     return f"The bottleneck is {slowest}, with {parts[slowest]:.0%} of the time: {remedy}."
+
+
+def _most_cpus(part: str, plan: Plan) -> int | None:
+    """How many tasks can share an epoch of that work, where they are few."""
+    if part in map(str, plan.recipe.stages[plan.border :]):
+        return None
+    pools = plan.window_count(0) * plan.pools
+    return pools if pools < FEW_TASKS else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from feeds.columns.base import Column, Index, Permutation
 from feeds.columns.fields import common_field, field_for_all, has_values, in_field
@@ -87,11 +88,11 @@ class Rows:
 
 
 def concat_rows(parts: Sequence[Rows]) -> Rows:
-    return parts[0] if len(parts) == 1 else _joined(parts, concat)
+    return parts[0] if len(parts) == 1 else joined_rows(parts, concat)
 
 
 def permute_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
-    return _joined(parts, lambda columns: permute(columns, order))
+    return joined_rows(parts, lambda columns: permute(columns, order))
 
 
 class RowQueue:
@@ -121,6 +122,14 @@ class RowQueue:
         """The same in one piece; None if no row is left."""
         parts = list(self.parts(count))
         return concat_rows(parts) if parts else None
+
+
+def peeked(pieces: Iterator[Rows], count: int) -> tuple[list[Rows], Iterator[Rows]]:
+    """The pieces that hold the first `count` rows, and all the pieces."""
+    first: list[Rows] = []
+    while sum(map(len, first)) < count and (rows := next(pieces, None)) is not None:
+        first.append(rows)
+    return first, chain(iter(first), pieces)
 
 
 def recut(pieces: Iterable[Rows], size: int) -> Iterator[Rows]:
@@ -191,7 +200,7 @@ def _differing(name: str, a: Field | None, b: Field | None, where: str) -> DataE
     )
 
 
-def _joined(parts: Sequence[Rows], join: Callable[[list[Column]], Column]) -> Rows:
+def joined_rows(parts: Sequence[Rows], join: Callable[[list[Column]], Column]) -> Rows:
     parts = [part for part in parts if len(part)] or parts[:1]
     schema = parts[0].schema
     columns = {name: [parts[0][name]] for name in schema}

@@ -1,31 +1,23 @@
 """What writers and fitters need of a feed: one parallel pass over its rows."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 from feeds.columns.rows import Rows
 from feeds.core.schema import Schema
 from feeds.order.arrays import Array
 
-T = TypeVar("T")
 
+@dataclass(frozen=True)
+class Scan:
+    """The first epoch of a feed, a part at a time.
 
-class Scan(ABC):
-    """The first epoch of a feed, pool by pool."""
+    `pool_rows()` gives the rows in each part, by a pass where the manifest cannot tell.
+    `map(job, doing)` runs `job(part, pieces)` for each, and yields the results in order. The job is
+    pickled, and may run twice. Pieces may hold lazy columns and nulls. `doing` labels the progress.
+    """
 
-    @property
-    @abstractmethod
-    def schema(self) -> Schema: ...
-
-    @abstractmethod
-    def pool_rows(self) -> Array:
-        """The rows in each pool. It takes a pass where the manifest cannot tell."""
-
-    @abstractmethod
-    def map(self, job: Callable[[int, Iterator[Rows]], T], doing: str) -> Iterator[T]:
-        """Runs `job(pool, pieces)` for each pool, and yields the results in order.
-
-        The job is pickled, and may run twice. Pieces may hold lazy columns and nulls. `doing`
-        labels the progress bar.
-        """
+    schema: Schema
+    pool_rows: Callable[[], Array]
+    map: Callable[[Callable[[int, Iterator[Rows]], Any], str], Iterator[Any]]

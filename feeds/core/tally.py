@@ -6,6 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
+def checksum(numbers: list[int]) -> int:
+    """Never 0, which stands for none."""
+    return zlib.crc32(repr(numbers).encode()) or 1
+
+
 @dataclass
 class Tally:
     bytes_read: int = 0

@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,9 @@ from feeds.columns.nullable import Nullable
 from feeds.columns.objects import rows_from_user
 from feeds.columns.ragged import Ragged
 from feeds.columns.rows import Rows
+from feeds.columns.sparse import Sparse
 from feeds.columns.text import Text, text_buffers
+from feeds.columns.vectors import Vectors
 from feeds.core.errors import DataError, RecipeError
 from feeds.core.tally import Tally
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
@@ -36,7 +40,7 @@ class MemorySource(ListedSource):
         self.manifest = Manifest(
             rows=counts,
             nbytes=counts * row_bytes,
-            identity=_digest(self._rows),
+            identity=_digest(self._rows.only(rows.columns.keys() - _index_names(data))),
             summary=f"{len(rows):,} rows in memory",
         )
 
@@ -55,8 +59,14 @@ def _read(chunks: list[Rows], tally: Tally) -> Iterator[tuple[int, Rows]]:
 def _own_copy(column: Column) -> Column:
     """A feed is a snapshot, so it shares no array that the caller could change."""
     if isinstance(column, Nullable):
-        return Nullable(column.values.copy(), column.nulls.copy(), column.origin)
-    return Dense(column.array(copy=True)) if isinstance(column, Dense) else column
+        return replace(column, values=column.values.copy(), nulls=column.nulls.copy())
+    return Dense(column.array(copy=True), column.time) if isinstance(column, Dense) else column
+
+
+def _index_names(data: Any) -> set[str]:
+    """A DataFrame's index is a column, but none of those that states know it by."""
+    index = getattr(data, "index", None)
+    return {str(name) for name in getattr(index, "names", ()) if name not in data.columns}
 
 
 def _digest(rows: Rows) -> str:
@@ -69,7 +79,10 @@ def _digest(rows: Rows) -> str:
 
 
 def _contents(column: Column) -> Iterator[np.ndarray]:
-    if isinstance(column, Ragged):
+    if isinstance(column, Sparse | Vectors):
+        yield from _contents(column.places)
+        yield from _contents(column.cells)
+    elif isinstance(column, Ragged):
         yield column.lengths()
         yield from _contents(column.flat())
     elif isinstance(column, Text):

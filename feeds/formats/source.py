@@ -74,6 +74,7 @@ class ListedSource(Source):
     selection: str = ""  # the arguments that choose rows, such as a filter; part of the recipe
     changed_remedy: str = ""  # what to tell a user whose state is from other data
     overlap: int = 0  # rows this many places apart, or fewer, may share stored cells
+    varies_by_epoch: bool = False  # in what its rows hold; never in how many a chunk has
 
     @abstractmethod
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
@@ -81,6 +82,14 @@ class ListedSource(Source):
 
         Making it does no I/O. Its rows have exactly `columns`, which may be none, in that order.
         """
+
+    def reader_in(self, epoch: int, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
+        """For a source that varies by epoch."""
+        return self.reader(spans, columns)
+
+    def split(self, test_size: float, seed: int) -> "tuple[ListedSource, ListedSource] | None":
+        """(train, test) that share no cell, from a source whose rows overlap and that can."""
+        return None
 
     @property
     def fingerprint(self) -> str:  # type: ignore[override]

@@ -1,1 +1,1 @@
-"""Slabs to torch batches."""
+"""A rank's end: its share of each round, as steps and then as tensors."""

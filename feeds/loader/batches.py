@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from feeds.columns.arrays import Arrays
 from feeds.columns.base import Column, Dense
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text
@@ -53,6 +54,10 @@ class _Splitter:
         if isinstance(column, Text):
             strings = column.values.to_numpy(zero_copy_only=False).tolist()
             return [strings[start:stop] for start, stop in _bounds(sizes)]
+        if isinstance(column, Arrays):
+            flat = self.split(column.cells(), column.shapes.prod(axis=1).tolist())
+            arrays = [t.view(shape) for t, shape in zip(flat, column.shapes.tolist(), strict=True)]
+            return [arrays[start:stop] for start, stop in _bounds(sizes)]
         if isinstance(column, Ragged):
             lists = list(self.split(column.flat(), column.lengths().tolist()))
             return [lists[start:stop] for start, stop in _bounds(sizes)]

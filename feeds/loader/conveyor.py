@@ -1,21 +1,25 @@
-"""The background work of a loader: fetch slabs, cut steps, make batches."""
+"""The background work of a loader: fetch rounds, cut steps, make batches."""
 
 import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
+from feeds.core.errors import FeedError
 from feeds.loader.batches import BatchMaker, Ready
 from feeds.loader.prefetch import Prefetch
 from feeds.loader.shares import Share, shares
 from feeds.loader.steps import Steps, steps
 from feeds.order.cursor import Cursor
-from feeds.order.pools import Layout
+from feeds.order.layout import Layout
 from feeds.runtime.options import Options
-from feeds.runtime.server import Delivery, Server
+from feeds.runtime.server import Delivery, Server, Stopped
+from feeds.tasks.rounds import Lost
 
 JOIN_S = 5.0
 MAKER = "feeds-batches"
+MAX_LOSSES = 8  # in a row
 
 
 class Conveyor:
@@ -31,13 +35,11 @@ class Conveyor:
         cursor: Cursor,
     ) -> None:
         self._stop = threading.Event()
-        own = _own_shares(server, layout, cursor, rank, self._stop)
-        self._shares = Prefetch(own, lambda _: 1, self._stop)
-        cut = steps(self._shares, cursor, delivery, rank)
-        options = delivery.options
+        self._fetching: Prefetch[Share] | None = None
         self._makers = ThreadPoolExecutor(make.target.threads, MAKER)
         self._handed_out: deque[Ready] = deque()
-        started = (self._start(make, some, _share_of_prefetch(options, some)) for some in cut)
+        cut = self._steps(server, delivery, rank, layout, cursor)
+        started = (self._start(make, s, _share_of_prefetch(delivery.options, s)) for s in cut)
         self._batches = Prefetch(started, lambda pair: pair[1], self._stop)
 
     def next(self) -> Ready:
@@ -47,10 +49,33 @@ class Conveyor:
 
     def stop(self) -> None:
         self._stop.set()
-        for stage in (self._shares, self._batches):
-            stage.close(JOIN_S)
+        for stage in (self._fetching, self._batches):
+            if stage:
+                stage.close(JOIN_S)
         is_maker = threading.current_thread().name.startswith(MAKER)  # the collector runs anywhere
         self._makers.shutdown(wait=not is_maker, cancel_futures=True)
+
+    def _steps(
+        self, server: Server, delivery: Delivery, rank: int, layout: Layout, cursor: Cursor
+    ) -> Iterator[Steps]:
+        """Where rows are lost on the way, it reads again from the last step that was cut."""
+        delivery = replace(delivery, seating=server.seating(self._stop))
+        losses = 0
+        while True:
+            stop = threading.Event()
+            own = shares(server.reading(layout, stop), cursor, delivery, layout, rank)
+            self._fetching = fetching = Prefetch(own, lambda _: 1, stop)
+            try:
+                if self._stop.is_set():  # too early for `stop` to have seen this one
+                    raise Stopped
+                for some in steps(fetching, cursor, delivery, rank):
+                    cursor, losses = Cursor._make(some.cursors[-1].tolist()), 0
+                    yield some
+            except Lost as loss:
+                if (losses := losses + 1) >= MAX_LOSSES:
+                    raise FeedError(f"Ray lost the same rows {losses} times: {loss}") from None
+            finally:
+                fetching.close(JOIN_S)
 
     def _start(self, make: BatchMaker, some: Steps, share: float) -> tuple[Future[Ready], float]:
         # Freeing a tensor gives up the GIL, so used batches are freed here, not in the trainer.
@@ -60,17 +85,9 @@ class Conveyor:
 
 
 def _share_of_prefetch(options: Options, some: Steps) -> float:
-    batches, nbytes = options.most_batches, options.most_bytes
     most = 1 if options.prefetch_bytes else 0.5  # by default two batches wait, however large
     return max(
-        len(some.sizes) / batches,
-        min(some.rows.expanded_bytes / nbytes, most),
+        len(some.sizes) / options.most_batches,
+        min(some.rows.expanded_bytes / options.most_bytes, most),
         0.5 * some.ends_epoch,  # or a small feed would be read hundreds of epochs ahead
     )
-
-
-def _own_shares(
-    server: Server, layout: Layout, cursor: Cursor, rank: int, stop: threading.Event
-) -> Iterator[Share]:
-    seating = server.seating(stop)
-    yield from shares(server.reading(layout, stop), cursor, seating, rank)

@@ -1,7 +1,7 @@
 """Arrays to tensors, in this process's memory or on an accelerator."""
 
 import contextlib
-from collections import OrderedDict
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,10 +9,9 @@ import torch
 
 from feeds.columns.base import Column
 from feeds.columns.memory import keep_freed_memory
+from feeds.columns.tensors import as_array, as_tensor
 from feeds.core.errors import RecipeError
 from feeds.order.arrays import Array
-
-REUSED_ARRAYS = 8
 
 
 class Host:
@@ -21,7 +20,8 @@ class Host:
     threads = 2  # that make batches; one core cannot write memory as fast as windows expand
 
     def tensor(self, column: Column) -> torch.Tensor:
-        return torch.from_numpy(column.array(copy=True))
+        tensor: torch.Tensor = as_tensor(column.array(copy=True))
+        return tensor
 
     @contextlib.contextmanager
     def making(self) -> Iterator[list[torch.cuda.Event]]:
@@ -39,7 +39,7 @@ class Accelerator(Host):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._reused: OrderedDict[int, tuple[Array, torch.Tensor]] = OrderedDict()
+        self._reused: dict[int, torch.Tensor] = {}
 
     def tensor(self, column: Column) -> torch.Tensor:
         tensor: torch.Tensor = column.on_device(self)
@@ -47,18 +47,17 @@ class Accelerator(Host):
 
     def upload(self, values: Array) -> torch.Tensor:
         staged = self._staging(values)
-        np.copyto(staged.numpy(), values)
+        np.copyto(as_array(staged), values)
         return staged.to(self._device, non_blocking=staged.is_pinned())
 
     def upload_bits(self, values: Array, *, reuse: bool = False) -> torch.Tensor:
         if reuse and id(values) in self._reused:
-            return self._reused[id(values)][1]
+            return self._reused[id(values)]
         is_unsigned = values.dtype.kind == "u" and values.itemsize > 1
         tensor = self.upload(values.view(f"i{values.itemsize}") if is_unsigned else values)
         if reuse:
-            self._reused[id(values)] = (values, tensor)  # holds the array, so its id stays its own
-            while len(self._reused) > REUSED_ARRAYS:
-                self._reused.popitem(last=False)
+            self._reused[id(values)] = tensor  # for as long as the block that holds the array
+            weakref.finalize(values, self._reused.pop, id(values), None)
         return tensor
 
     def view(self, tensor: torch.Tensor, dtype: str) -> torch.Tensor:

@@ -20,8 +20,9 @@ from feeds.recipe.cautions import warnings_about
 from feeds.recipe.describe import describe
 from feeds.recipe.recipe import Recipe, check_batch_schema
 from feeds.recipe.state import Identity
+from feeds.runtime.local import LocalServer
 from feeds.runtime.options import Options
-from feeds.runtime.server import Delivery, LocalServer, Server
+from feeds.runtime.server import Delivery, Server
 from feeds.stages.select import Select
 from feeds.tasks.chain import Chain
 
@@ -59,7 +60,9 @@ def loader_among(
     name = f"{peers.run}-{call}" if peers.world_size > 1 else uuid.uuid4().hex
     if peers.ranks < peers.world_size:
         name += ranks.agreed(f"read {peers.group} {call}", f"-{_whole_digest(delivery)}")
-    serve = partial(_dealer_client, delivery, name, peers.world_rank, None, bool(peers.group))
+    serve = partial(
+        _dealer_client, delivery, name, peers.world_rank, peers.rank, None, bool(peers.group)
+    )
     return Loader(delivery, peers.rank, serve)
 
 
@@ -79,7 +82,7 @@ def make_shards(
     delivery = make_delivery(recipe, options, Seating(count, min(ranks_per_node, count)))
     serve = partial(_dealer_client, delivery, uuid.uuid4().hex)
     address = ray.get_runtime_context().gcs_address
-    return [Loader(delivery, rank, partial(serve, rank, address)) for rank in range(count)]
+    return [Loader(delivery, rank, partial(serve, rank, rank, address)) for rank in range(count)]
 
 
 def make_delivery(recipe: Recipe, options: Options, seating: Seating) -> Delivery:
@@ -107,7 +110,7 @@ def _delivery(recipe: Recipe, options: Options, seating: Seating, members: int) 
         check_batch_schema(recipe.schema, batching)
     if options.as_tuple:
         recipe = _only_what_is_yielded(recipe, options.as_tuple)
-    Chain(recipe.source.schema, recipe.steps, None)  # raises if a column in use cannot be read
+    Chain(recipe.source.schema, recipe.links, None)  # raises if a column in use cannot be read
     options = replace(options, timeout=options.timeout or default_timeout())
     return Delivery(recipe=recipe, seating=seating, options=options, members=members)
 
@@ -140,14 +143,19 @@ def _whole_digest(delivery: Delivery) -> str:
     known = [describe(recipe), Identity(recipe).data, delivery.options.expand_late]
     parts = [recipe, *(reading for _, reading in recipe.sources())]
     # A function's stage draws its token anew in every process.
-    stages = [vars(stage) | {"_token": None} for part in parts for stage in part.stages]
+    stages = [vars(stage) | {"_callee": stage.function} for part in parts for stage in part.stages]
     with contextlib.suppress(Exception):  # the dealer's client says what cannot be pickled
         return hashlib.sha256(repr(known).encode() + cloudpickle.dumps(stages)).hexdigest()[:16]
     return uuid.uuid4().hex
 
 
 def _dealer_client(
-    delivery: Delivery, name: str, member: int, address: str | None, in_group: bool = False
+    delivery: Delivery,
+    name: str,
+    member: int,
+    rank: int,
+    address: str | None,
+    in_group: bool = False,
 ) -> Server:
     import ray
 
@@ -158,4 +166,4 @@ def _dealer_client(
     if in_group and ranks.default_group():
         # Ranks may know one head by different addresses.
         ranks.warn_if_on_separate_rays(ray.get_runtime_context().get_session_name())
-    return DealerClient(delivery, name, member)
+    return DealerClient(delivery, name, member, rank)

@@ -40,11 +40,11 @@ class Prefetch(Generic[T]):
         return item
 
     def close(self, timeout: float) -> None:
-        """Call it after setting `stop`."""
+        self._stop.set()
         self._taken.put(None)
         if self._thread is not threading.current_thread():
             self._thread.join(timeout)
-        self._error = None  # its traceback leads back here, and holds slabs on the way
+        self._error = None  # its traceback leads back here, and holds blocks on the way
         with contextlib.suppress(Empty):
             while True:
                 self._ready.get_nowait()

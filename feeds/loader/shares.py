@@ -1,5 +1,6 @@
-"""This rank's part of each slab."""
+"""This rank's part of each round."""
 
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,72 +8,137 @@ from functools import cached_property
 import numpy as np
 
 from feeds.columns.base import Permutation
-from feeds.columns.rows import Rows, permute_rows, require_same_schema
+from feeds.columns.merged import merge_rows
+from feeds.columns.rows import Rows, permute_rows
 from feeds.core.errors import DataError, StateError
-from feeds.core.schema import Schema
 from feeds.order.arrays import Array, offsets_of, ranges
 from feeds.order.cursor import Cursor
-from feeds.order.dealing import Seating, units_of_rank_before
-from feeds.runtime.server import Slab
-from feeds.tasks.slabs import Block, Header, Key
+from feeds.order.dealing import Seating, places_in_runs, rows_by_block, units_of_rank_before
+from feeds.order.layout import Layout
+from feeds.planner.plan import Plan
+from feeds.planner.runner import HERE
+from feeds.runtime.server import Delivery
+from feeds.tasks.rounds import Header, Key, Round
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Share:
-    """A slab, placed in its epoch, with the units of one rank at hand."""
+    """A round, placed in its epoch. Units and `bounds` count from the start of the epoch."""
 
-    header: Header
-    slab: Slab
+    round: Round
     seating: Seating
     rank: int
     first_unit: int
     first_row: int
 
     @property
+    def header(self) -> Header:
+        return self.round.header
+
+    @property
     def end_unit(self) -> int:
         return self.first_unit + self.header.units
 
-    @property
-    def block(self) -> Block:
-        return self.slab(self._seat // self.seating.width)
+    def fetch(self) -> None:
+        """The blocks that the rank is likely to need."""
+        header, ranks = self.header, self.seating.ranks
+        if header.pools is not None:
+            first, stop = self.seating.ranks_beside(self.rank)
+            self.round.fetch(header.blocks_between(first / ranks, stop / ranks))
+        elif not header.in_runs:
+            self.round.fetch([self._seat // header.width])
 
     def rows_before(self, units: Array) -> Array:
-        """The slab's rows, over all ranks, before each of these units of the epoch."""
+        """The round's rows, over all ranks, before each of these units."""
         inside: Array = np.clip(units - self.first_unit, 0, self.header.units)
         return inside if self.header.sizes is None else offsets_of(self.header.sizes)[inside]
 
-    def own_rows_before(self, units: Array) -> Array:
-        """The same, of this rank's rows."""
-        inside = np.clip(units - self.first_unit, 0, self.header.units)
-        own: Array = units_of_rank_before(inside, self._seat, self.seating.ranks)
-        if self.header.sizes is None:
-            return own
-        return offsets_of(self.header.sizes[self._seat :: self.seating.ranks])[own]
-
-    @cached_property
-    def own_rows(self) -> Rows:
-        units = self.seating.units_of_class(self._seat)
-        if self.header.sizes is None or self.seating.ranks == 1:
-            return self.block.rows.take(units)
-        in_block = self.seating.units_of_block(self.header.units, self._seat // self.seating.width)
-        sizes = self.header.sizes[in_block]
-        return self.block.rows.take(ranges(offsets_of(sizes)[:-1][units], sizes[units]))
-
-    @cached_property
-    def expanded_bytes(self) -> int:
-        """Of this rank's rows."""
-        return self.own_rows.expanded_bytes
+    def own(self, bounds: Array, *, in_runs: bool) -> tuple[Rows | None, Array]:
+        """The rank's rows in the steps between these units, and how many each step has."""
+        inside = np.clip(bounds - self.first_unit, 0, self.header.units)
+        if self.header.pools is not None:
+            return self._own_of_merged(inside)
+        if in_runs:
+            places, counts = places_in_runs(bounds, self.rank, Seating(self.seating.ranks, 1))
+            is_here = (places >= self.first_unit) & (places < self.end_unit)
+            counts = np.diff(offsets_of(is_here)[offsets_of(counts)])
+            index = places[is_here] - self.first_unit
+            return self.round.take(0, index) if len(index) else None, counts
+        before = units_of_rank_before(inside, self._seat, self.seating.ranks)
+        rows = (
+            self._own_in_turns(int(before[0]), int(before[-1])) if before[-1] > before[0] else None
+        )
+        if self.header.sizes is not None:
+            before = offsets_of(self.header.sizes[self._seat :: self.seating.ranks])[before]
+        return rows, np.diff(before)
 
     def all_rows(self, start: int) -> Rows:
-        """Every rank's rows, from row `start` of the slab on. It fetches all the blocks."""
+        """Every rank's rows, from row `start` of the round on."""
+        header = self.header
+        if header.pools is not None or header.blocks == 1:
+            return self.round.between(start, header.rows)
         parts, places = [], []
-        for number in range(self.seating.blocks):
-            rows = self.header.rows_of_units(self.seating.units_of_block(self.header.units, number))
+        for block in range(header.blocks):
+            rows = header.rows_of_units(self._blocks.units_of_block(header.units, block))
             skipped = int(np.searchsorted(rows, start))
             if skipped < len(rows):
-                parts.append(self.slab(number).rows.take(slice(skipped, None)))
+                parts.append(self.round.take(block, slice(skipped, None)))
                 places.append(rows[skipped:] - start)
         return permute_rows(parts, Permutation(np.concatenate(places)))
+
+    def cursors(self, rows: Array) -> Array:
+        """The cursor at each of these rows of the epoch, (rows, fields)."""
+        header, inside = self.header, rows - self.first_row
+        if header.marks is None:
+            used = inside + header.key.start + header.key.offset
+            start, size, check = 0 * rows, 0 * rows, np.full_like(rows, header.check)
+        else:
+            number = np.searchsorted(header.marks[:, 0], inside, "right") - 1
+            first, start, size, check = header.marks[number].T
+            used = inside - first + header.key.offset * (start == header.key.start)
+        place = (np.full_like(rows, header.key.epoch), np.full_like(rows, header.key.window))
+        return np.stack([*place, used, rows, start, size, check], axis=1)
+
+    def _own_in_turns(self, start: int, stop: int) -> Rows:
+        """By their numbers among the rank's units of this round."""
+        block, seat = divmod(self._seat, self.header.width)
+        stride = min(self.header.width, self.seating.ranks - block * self.header.width)
+        units = slice(seat + start * stride, seat + (stop - 1) * stride + 1, stride)
+        if self.header.sizes is None:
+            return self.round.take(block, units)
+        offsets = self._offsets_in_block
+        if stride == 1:
+            return self.round.take(
+                block, slice(int(offsets[units.start]), int(offsets[units.stop]))
+            )
+        return self.round.take(block, ranges(offsets[:-1][units], np.diff(offsets)[units]))
+
+    def _own_of_merged(self, inside: Array) -> tuple[Rows | None, Array]:
+        if self.seating.ranks == 1:
+            start, stop = int(inside[0]), int(inside[-1])
+            rows = merge_rows(*self.round.in_order(start, stop)) if stop > start else None
+            return rows, np.diff(inside)
+        places, counts = places_in_runs(inside + self.first_unit, self.rank, self.seating)
+        if not len(places):
+            return None, counts
+        blocks, index = rows_by_block(
+            self.header.taken(inside), places - self.first_unit - inside[0]
+        )
+        order = np.argsort(blocks.astype(np.min_scalar_type(self.header.blocks)), kind="stable")
+        ends, index = offsets_of(np.bincount(blocks)), index[order]
+        self.round.fetch(used := np.flatnonzero(np.diff(ends)).tolist())
+        parts = [self.round.take(block, index[ends[block] : ends[block + 1]]) for block in used]
+        return merge_rows(parts, Permutation(order)), counts
+
+    @cached_property
+    def _offsets_in_block(self) -> Array:
+        assert self.header.sizes is not None
+        units = self._blocks.units_of_block(self.header.units, self._seat // self.header.width)
+        return offsets_of(self.header.sizes[units])
+
+    @property
+    def _blocks(self) -> Seating:
+        return Seating(self.seating.ranks, self.header.width)
 
     @property
     def _seat(self) -> int:
@@ -80,50 +146,66 @@ class Share:
 
 
 def shares(
-    next_slab: Callable[[Key], Slab], cursor: Cursor, seating: Seating, rank: int
+    next_round: Callable[[Key], Round],
+    cursor: Cursor,
+    delivery: Delivery,
+    layout: Layout,
+    rank: int,
 ) -> Iterator[Share]:
-    """Every slab from the cursor's on, through all later epochs, with its block fetched."""
-    key, used = Key(cursor.epoch, cursor.pool, 0), cursor.used
+    """Every round from the cursor's on, through all later epochs, with its blocks fetched."""
+    key = Key(cursor.epoch, cursor.window, cursor.start, 0, cursor.slice_rows)
     unit = row = cursor.row - cursor.used
-    offset, is_first = 0, True
-    schema: Schema = {}
+    if Plan(delivery.recipe, layout, HERE).can_start_anywhere(
+        expand_late=delivery.options.expand_late
+    ):
+        key, unit, row = Key(cursor.epoch, cursor.window, cursor.used), cursor.row, cursor.row
+    seating = delivery.seating
+    is_first = True
     while True:
-        slab = next_slab(key)
-        header = slab(seating.class_of(rank, unit) // seating.width).header
-        _check(header, key, offset, used)
         share = Share(
-            header=header, slab=slab, seating=seating, rank=rank, first_unit=unit, first_row=row
+            round=next_round(key), seating=seating, rank=rank, first_unit=unit, first_row=row
         )
-        if used <= header.offset or used < header.offset + header.rows:
-            if is_first and header.sizes is not None:
-                share = _rest_of_batches(share, used - header.offset)
+        header = share.header
+        _check(header, key)
+        is_passed = is_first and row + header.rows <= cursor.row and bool(cursor.row)
+        if is_passed and header.ends_window:
+            raise _changed(f"points at row {cursor.used:,} of a window that has fewer")
+        if is_first and not is_passed:
+            _check_resumed(share, cursor)
+            share = share if header.sizes is None else _rest_of_batches(share, cursor.row - row)
             is_first = False
-            rows = share.block.rows
-            if header.rows:
-                schema = schema or rows.schema
-                require_same_schema(schema, rows.schema, rows.where)
+        if not is_passed:
+            share.fetch()
             yield share
-        unit, row = share.end_unit, row + header.rows
-        key, offset = header.next_key, 0 if header.ends_pool else offset + header.rows
-        if header.ends_pool:
-            used = 0
-        if header.ends_epoch:
-            unit = row = 0
+        key = header.next_key
+        unit, row = (0, 0) if header.ends_epoch else (share.end_unit, row + header.rows)
+        del share
 
 
-def _check(header: Header, key: Key, offset: int, used: int) -> None:
+def _check(header: Header, key: Key) -> None:
     if header.error:
-        raise header.error
-    if (header.key, header.offset) != (key, offset):
+        raise copy.copy(header.error) from header.error.__cause__  # or the round would hold itself
+    if header.key != key:
         raise DataError(
-            f"Pool {key.pool} was read twice, with different results. A feed's functions must give "
-            "the same rows for the same input; for random choices, use random_map."
+            f"Window {key.window} was read twice, with different results. A feed's functions must "
+            "give the same rows for the same input; for random choices, use random_map."
         )
-    if header.ends_pool and used and used >= header.offset + header.rows:
-        raise StateError(
-            f"The state points at row {used} of a pool that has {header.offset + header.rows}. "
-            "If a filter's code has changed, call reset() to start the epoch again."
-        )
+
+
+def _check_resumed(share: Share, cursor: Cursor) -> None:
+    if not cursor.row:
+        return
+    found = Cursor._make(share.cursors(np.array([cursor.row]))[0].tolist())
+    if found.start != cursor.start or cursor.check not in (0, found.check):
+        raise _changed("was saved when this feed chose or ordered the rows there differently")
+
+
+def _changed(finding: str) -> StateError:
+    return StateError(
+        f"The state {finding}, so a function's code or the data has changed. Going on would repeat "
+        "some rows and lose others. To start the epoch again, call reset(), or load the state with "
+        "strict=False."
+    )
 
 
 def _rest_of_batches(share: Share, used: int) -> Share:
@@ -133,15 +215,19 @@ def _rest_of_batches(share: Share, used: int) -> Share:
     if not used:
         return replace(share, first_unit=0)
     sizes = np.diff(np.maximum(offsets_of(header.sizes), used))
+    at = Cursor._make(share.cursors(np.array([share.first_row + used]))[0].tolist())
+    marks = header.marks
+    if marks is not None:
+        marks = marks[marks[:, 1] >= at.start] - [used, 0, 0, 0]
+        marks[0, 0] = 0
     header = replace(
-        header, offset=header.offset + used, rows=header.rows - used, sizes=sizes[sizes > 0]
+        header,
+        key=header.key._replace(start=at.start, offset=at.used),
+        rows=header.rows - used,
+        sizes=sizes[sizes > 0],
+        marks=marks,
+        blocks=1,
+        width=share.seating.ranks,
     )
-    block = Block(header, share.all_rows(used))
-    return Share(
-        header=header,
-        slab=lambda _: block,
-        seating=Seating(share.seating.ranks, share.seating.ranks),
-        rank=share.rank,
-        first_unit=0,
-        first_row=share.first_row + used,
-    )
+    rest = Round(header, [share.all_rows(used)])
+    return replace(share, round=rest, first_unit=0, first_row=share.first_row + used)

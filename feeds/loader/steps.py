@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from feeds.columns.base import Dense
-from feeds.columns.rows import Rows, concat_rows
+from feeds.columns.rows import Rows, SchemaCheck, concat_rows
 from feeds.core.errors import DataError
 from feeds.core.tally import Tally
 from feeds.loader.shares import Share
@@ -24,25 +24,27 @@ class Steps:
     rows: Rows
     sizes: list[int]  # this rank's rows in each step
     global_rows: list[int]
-    cursors: Array  # (steps, 4): the cursor after each step
+    cursors: Array  # (steps, fields): the cursor after each step
     ends_epoch: bool = False
     tally: Tally = field(default_factory=Tally)
 
     def without_rows(self) -> "Steps":
-        """The rows are views of a slab, which they keep in the object store."""
+        """The rows are views of a block, which they keep in the object store."""
         return replace(self, rows=Rows({}, 0))
 
 
 def steps(
     shares: Iterator[Share], cursor: Cursor, delivery: Delivery, rank: int
 ) -> Iterator[Steps]:
+    check = SchemaCheck()
     while True:
-        yield from _Epoch(cursor, delivery, rank).cut(shares)
+        yield from _Epoch(cursor, delivery, rank, check).cut(shares)
         cursor = Cursor(cursor.epoch + 1)
 
 
 class _Epoch:
-    def __init__(self, start: Cursor, delivery: Delivery, rank: int) -> None:
+    def __init__(self, start: Cursor, delivery: Delivery, rank: int, check: SchemaCheck) -> None:
+        self._check = check
         assert delivery.recipe.batching
         self._start, self._batching, self._options = (
             start,
@@ -75,43 +77,44 @@ class _Epoch:
         """Steps that rows are known to follow."""
         while count > 0:
             first = self._held[0]
-            # A step that spans slabs goes alone, as it takes a copy to join its parts.
+            # A step that spans rounds goes alone, as it takes a copy to join its parts.
             inside = max((first.end_unit - self._done) // self._step, 1)
             taken = min(count, inside, self._steps_that_fit(first))
             yield self._steps(self._done + self._step * np.arange(taken + 1))
             count -= taken
 
     def _steps_that_fit(self, share: Share) -> int:
-        step_bytes = share.expanded_bytes * self._step // share.header.units
+        step_bytes = share.header.expanded_bytes * self._step // share.header.units // self._ranks
         return max(
             min(self._options.group_bytes // max(step_bytes, 1), self._options.group_steps), 1
         )
 
     def _steps(self, bounds: Array) -> Steps:
         """The steps between these units."""
-        parts, own, everyone = [], np.zeros_like(bounds), np.zeros_like(bounds)
-        for share in self._held:
-            before = share.own_rows_before(bounds)
-            if before[-1] > before[0]:
-                parts.append(share.own_rows.take(slice(int(before[0]), int(before[-1]))))
-            own += before
+        touched = [share for share in self._held if share.first_unit < bounds[-1]]
+        in_runs = all(share.header.in_runs for share in touched)
+        parts, own, everyone = [], np.zeros_like(bounds[1:]), np.zeros_like(bounds)
+        for share in touched:
+            rows, counts = share.own(bounds, in_runs=in_runs)
+            parts += [] if rows is None else [rows]
+            own += counts
             everyone += share.rows_before(bounds)
         cursors = self._cursors(self._held[0].first_row + everyone[1:])
         self._done = int(bounds[-1])
         self._held = [share for share in self._held if share.end_unit > self._done]
-        return self._made(concat_rows(parts), np.diff(own), np.diff(everyone), cursors)
+        return self._made(concat_rows(parts), own, np.diff(everyone), cursors)
 
     def _cursors(self, rows: Array) -> Array:
-        """The cursor at each of these rows of the epoch."""
-        firsts = np.array([share.first_row for share in self._held])
-        places = np.array([(s.header.key.pool, s.header.offset) for s in self._held])
-        share = np.searchsorted(firsts, rows, "right") - 1
-        pool, used = places[share, 0], places[share, 1] + rows - firsts[share]
-        return np.stack([np.full_like(rows, self._start.epoch), pool, used, rows], axis=1)
+        """The cursor at each of these rows of the epoch, which ascend."""
+        bounds = np.searchsorted(rows, [share.first_row for share in self._held[1:]])
+        runs = zip(self._held, np.split(rows, bounds), strict=True)
+        return np.concatenate([share.cursors(own) for share, own in runs if len(own)])
 
     def _made(
         self, rows: Rows, sizes: Array, everyone: Array, cursors: Array, valid: Array | None = None
     ) -> Steps:
+        if len(rows):
+            self._check(rows)
         if self._tail == "pad":
             marks = Dense(np.ones(len(rows), bool) if valid is None else valid)
             rows = rows.with_columns(rows.columns | {"valid": marks})

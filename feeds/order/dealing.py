@@ -1,6 +1,7 @@
 """Who gets which rows, and where steps end.
 
-A unit is a row, or a whole batch under `bucket`. Unit i of an epoch goes to rank i mod `ranks`.
+A unit is a row, or a whole batch under `bucket`. In turns, unit i of an epoch goes to rank i mod
+`ranks`. In runs, each rank gets as many units of a step as in turns, but ones that lie together.
 """
 
 import heapq
@@ -9,9 +10,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feeds.order.arrays import Array
+from feeds.order.arrays import Array, offsets_of
 
 Tail = Literal["keep", "drop", "pad"]
+
+BLOCKS_PER_NODE = 4
+FEW_BLOCKS = 32  # more than these cost the dealer too much
 
 
 @dataclass(frozen=True)
@@ -32,9 +36,10 @@ class Batching:
 
 @dataclass(frozen=True)
 class Seating:
-    """A slab's unit j is in class j mod `ranks`. Each `width` neighbouring classes share a block.
+    """The ranks, of which each `width` neighbours are on one node.
 
-    A task can thus cut a slab into blocks without knowing how many units came before it.
+    In turns, a round's unit j is in class j mod `ranks`, and each `width` classes share a block. A
+    task can thus cut its rows into blocks without knowing how many units came before them.
     """
 
     ranks: int
@@ -42,8 +47,13 @@ class Seating:
     calls_alone: bool = False  # whether a rank without Ray may call `map` on its own rows only
 
     @property
-    def blocks(self) -> int:
+    def nodes(self) -> int:
         return -(-self.ranks // self.width)
+
+    def ranks_beside(self, rank: int) -> tuple[int, int]:
+        """The first rank of its node, and the first of the next."""
+        first = rank - rank % self.width
+        return first, min(first + self.width, self.ranks)
 
     def class_of(self, rank: int, units_before: int) -> int:
         return (rank - units_before) % self.ranks
@@ -51,10 +61,39 @@ class Seating:
     def units_of_block(self, units: int, block: int) -> Array:
         return np.flatnonzero(np.arange(units) % self.ranks // self.width == block)
 
-    def units_of_class(self, seat: int) -> slice:
-        """Where the class's units stand within its block."""
-        first = seat - seat % self.width
-        return slice(seat - first, None, min(self.width, self.ranks - first))
+    def stripes(self, pools: int) -> int:
+        """Into how many blocks each pool of a merged round is cut, so that a node has a few."""
+        blocks = max(self.nodes, min(BLOCKS_PER_NODE * self.nodes, FEW_BLOCKS))
+        return 1 if self.nodes == 1 else -(-blocks // pools)
+
+
+def places_in_runs(bounds: Array, rank: int, seating: Seating) -> tuple[Array, Array]:
+    """The rank's units between consecutive `bounds`, and how many it has between each two.
+
+    Each node gets one run of them, in which its ranks take turns.
+    """
+    ranks, (first, stop) = seating.ranks, seating.ranks_beside(rank)
+
+    def of_ranks_below(limit: int) -> Array:
+        below: Array = bounds // ranks * limit + np.minimum(bounds % ranks, limit)
+        return below
+
+    earlier = of_ranks_below(first)
+    own, on_node = units_of_rank_before(bounds, rank, ranks), of_ranks_below(stop) - earlier
+    counts = np.diff(own)
+    run_starts = bounds[:-1] + np.diff(earlier)
+    turns = np.arange(own[0], own[-1]) * (stop - first) + rank - first
+    return turns + np.repeat(run_starts - on_node[:-1], counts), counts
+
+
+def rows_by_block(taken: Array, places: Array) -> tuple[Array, Array]:
+    """The block of each place, and its row there, when each step's rows are sorted by block.
+
+    `taken` (steps + 1, blocks) has each block's rows before each step. Places count from its first.
+    """
+    starts = offsets_of(np.diff(taken, axis=0).ravel())
+    runs = np.repeat(np.arange(len(starts) - 1), np.diff(np.searchsorted(places, starts)))
+    return runs % taken.shape[1], places + (taken[:-1].ravel() - starts[:-1])[runs]
 
 
 def units_of_rank_before(position: Any, rank: int, ranks: int) -> Any:

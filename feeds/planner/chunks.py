@@ -5,8 +5,8 @@ This is how stages that go by position (`take`, `train_test_split`, `rolling`) r
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, groupby
 
@@ -14,28 +14,28 @@ import numpy as np
 
 from feeds.columns.rows import RowQueue, Rows
 from feeds.core.errors import DataError
-from feeds.core.schema import Schema
+from feeds.core.schema import Field, Schema
 from feeds.core.tally import Tally
-from feeds.formats.source import ListedSource, Span
+from feeds.formats.source import ListedSource, Reader, Span
 from feeds.order.arrays import Array
-from feeds.recipe.recipe import Step
+from feeds.order.layout import Layout
+from feeds.recipe.recipe import Link
 from feeds.stages.base import Calls, Context
 from feeds.stages.placed import Cutter, PlacedStage, Survey
 from feeds.tasks.chain import Chain, timed
 
-# A source's reader that is also told the epoch.
-ChunkReader = Callable[[int, Tally], Iterator[tuple[int, Rows]]]
-
 
 class Chunks(ABC):
     schema: Schema | None
-    stored_rows: Array  # (chunks,): the source's rows behind each chunk; pools are sized by them
+    stored_rows: Array  # (chunks,): the source's rows behind each chunk; windows are sized by them
     stored_bytes: Array
     counts: Array | None  # the rows that each chunk yields, if known
     dropped: Counter[str]  # left out of every epoch, and not counted by the reader
 
     @abstractmethod
-    def reader(self, spans: Sequence[Span], columns: Collection[str] | None) -> ChunkReader: ...
+    def reader(
+        self, spans: Sequence[Span], columns: Collection[str] | None, epoch: int
+    ) -> Reader: ...
 
 
 class StoredChunks(Chunks):
@@ -46,46 +46,57 @@ class StoredChunks(Chunks):
         self.counts = source.manifest.rows if source.manifest.exact else None
         self.dropped = Counter(source.manifest.dropped)
 
-    def reader(self, spans: Sequence[Span], columns: Collection[str] | None) -> ChunkReader:
+    def reader(self, spans: Sequence[Span], columns: Collection[str] | None, epoch: int) -> Reader:
         names = [name for name in self._source.schema if columns is None or name in columns]
-        return partial(_read_stored, self._source.reader(spans, names))
+        source = self._source
+        counts = [
+            None if self.counts is None or s.limit else int(self.counts[s.chunk]) for s in spans
+        ]
+        fields = {name: source.schema[name] for name in names}
+        return partial(
+            _read_stored, source.reader_in(epoch, spans, names), counts, fields, source.label
+        )
 
 
 class StagedChunks(Chunks):
-    def __init__(self, inner: Chunks, steps: Sequence[Step], call_rows: int) -> None:
-        self._inner, self._steps, self._call_rows = inner, steps, call_rows
-        self.schema = steps[-1].schema
+    def __init__(
+        self, inner: Chunks, links: Sequence[Link], layout: Layout, feed: tuple[int, ...]
+    ) -> None:
+        self._inner, self._links, self._layout, self._feed = inner, links, layout, feed
+        self.schema = links[-1].schema
         self.stored_rows, self.stored_bytes = inner.stored_rows, inner.stored_bytes
         self.dropped = inner.dropped
-        self._growth = rows_per_row(inner.schema, steps)
+        self._growth = rows_per_row(inner.schema, links)
         self.counts = None
         if inner.counts is not None and self._growth is not None:
             self.counts = inner.counts * self._growth
 
-    def reader(self, spans: Sequence[Span], columns: Collection[str] | None) -> ChunkReader:
-        stages = Chain(self._inner.schema, self._steps, columns)
+    def reader(self, spans: Sequence[Span], columns: Collection[str] | None, epoch: int) -> Reader:
+        stages = Chain(self._inner.schema, self._links, columns)
         # A function must get the same calls, however few of its rows are wanted.
-        if self._growth != 1 or any(step.stage.function for step in self._steps):
+        if self._growth != 1 or any(link.stage.function for link in self._links):
             spans = [Span(span.chunk) for span in spans]
-        read = self._inner.reader(spans, stages.reads)
-        return partial(_read_staged, read, stages, [s.chunk for s in spans], self._call_rows)
+        read = self._inner.reader(spans, stages.reads, epoch)
+        return partial(
+            _read_staged, read, stages, [s.chunk for s in spans], self._layout, epoch, self._feed
+        )
 
 
 class PlacedChunks(Chunks):
     """The chunks of which a placed stage makes any rows."""
 
-    def __init__(self, inner: Chunks, step: Step, survey: Survey, dropped: Counter[str]) -> None:
-        assert isinstance(step.stage, PlacedStage)
-        self._inner, self._stage, self._survey = inner, step.stage, survey
-        self._placement = step.stage.place(survey)
+    def __init__(self, inner: Chunks, link: Link, survey: Survey, dropped: Counter[str]) -> None:
+        assert isinstance(link.stage, PlacedStage)
+        self._inner, self._stage, self._survey = inner, link.stage, survey
+        self._placement = link.stage.place(survey)
         self._kept = np.flatnonzero(self._placement.counts)
-        self.schema = step.schema
+        self.schema = link.schema
         self.stored_rows = inner.stored_rows[self._kept]
         self.stored_bytes = inner.stored_bytes[self._kept]
         self.counts = self._placement.counts[self._kept]
         self.dropped = inner.dropped + dropped + Counter(dict(self._placement.dropped))
 
-    def reader(self, spans: Sequence[Span], columns: Collection[str] | None) -> ChunkReader:
+    def reader(self, spans: Sequence[Span], columns: Collection[str] | None, epoch: int) -> Reader:
         before = self._inner.schema
         inputs = self._stage.inputs(None if columns is None else set(columns), before)
         inner_spans: list[Span] = []
@@ -95,7 +106,7 @@ class PlacedChunks(Chunks):
             needed = self._spans_for(chunk)
             cuts.append(_Cut(self._stage.cutter(self._survey, chunk), [n for _, n in needed]))
             inner_spans += [one for one, _ in needed]
-        read = self._inner.reader(inner_spans, inputs)
+        read = self._inner.reader(inner_spans, inputs, epoch)
         return partial(_read_placed, read, cuts, self._stage, before is not None, columns)
 
     def _spans_for(self, chunk: int) -> list[tuple[Span, int]]:
@@ -109,12 +120,12 @@ class PlacedChunks(Chunks):
         return needed
 
 
-def rows_per_row(schema: Schema | None, steps: Sequence[Step]) -> int | None:
+def rows_per_row(schema: Schema | None, links: Sequence[Link]) -> int | None:
     growth = 1
-    for step in steps:
-        if (factor := step.stage.rows_per_row(schema)) is None:
+    for link in links:
+        if (factor := link.stage.rows_per_row(schema)) is None:
             return None
-        growth, schema = growth * factor, step.schema
+        growth, schema = growth * factor, link.schema
     return growth
 
 
@@ -132,42 +143,72 @@ class _Cut:
 
 
 def _read_stored(
-    read: Callable[[Tally], Iterator[tuple[int, Rows]]], epoch: int, tally: Tally
+    read: Reader, counts: list[int | None], fields: Schema, label: str, tally: Tally
 ) -> Iterator[tuple[int, Rows]]:
-    return timed(filter(lambda piece: len(piece[1]), read(tally)), "read", tally)
+    """Every later step relies on the manifest's counts and the schema's types."""
+    found = [0] * len(counts)
+
+    def checked(piece: tuple[int, Rows]) -> bool:
+        index, rows = piece
+        if len(rows) and not found[index] and (schema := rows.schema) != fields:
+            for name in fields.keys() | schema.keys():
+                if not _fits(schema.get(name), fields.get(name)):
+                    raise DataError(
+                        f"column {name!r}{rows.where} is {schema.get(name, 'absent')}, but {label} "
+                        f"declares it as {fields.get(name, 'absent')}."
+                    )
+        found[index] += len(rows)
+        return bool(len(rows))
+
+    pieces: Iterator[tuple[int, Rows]] = filter(checked, read(tally))
+    if nesting := {name: field.nesting for name, field in fields.items() if field.nesting}:
+        pieces = ((index, replace(rows, nesting=nesting)) for index, rows in pieces)
+    yield from timed(pieces, "read", tally)
+    for rows, declared in zip(found, counts, strict=True):
+        if declared not in (None, rows):
+            raise DataError(f"A chunk of {label} has {rows:,} rows, but declares {declared:,}.")
+
+
+def _fits(found: Field | None, declared: Field | None) -> bool:
+    """A chunk's rows may all be equally long on an axis that varies."""
+    if not found or not declared or len(found.shape) != len(declared.shape):
+        return False
+    axes = zip(found.shape, declared.shape, strict=True)
+    return found.dtype == declared.dtype and all(size in (None, own) for own, size in axes)
 
 
 def _read_staged(
-    read: ChunkReader, stages: Chain, chunks: list[int], call_rows: int, epoch: int, tally: Tally
+    read: Reader,
+    stages: Chain,
+    chunks: list[int],
+    layout: Layout,
+    epoch: int,
+    feed: tuple[int, ...],
+    tally: Tally,
 ) -> Iterator[tuple[int, Rows]]:
-    for index, pieces in groupby(read(epoch, tally), key=lambda piece: piece[0]):
-        context = Context(
-            epoch=epoch,
-            place=(chunks[index],),
-            calls=Calls(most_rows=call_rows, first_rows=128),
-            tally=tally,
-            quota={},
-        )
+    for index, pieces in groupby(read(tally), key=lambda piece: piece[0]):
+        place, calls = (chunks[index],), Calls.of(layout)
+        context = Context(epoch=epoch, place=place, feed=feed, calls=calls, tally=tally, quota={})
         yield from ((index, rows) for rows in stages.run((rows for _, rows in pieces), context))
 
 
 def _read_placed(
-    read: ChunkReader,
+    read: Reader,
     cuts: list[_Cut],
     stage: PlacedStage,
     is_checked: bool,
     columns: Collection[str] | None,
-    epoch: int,
     tally: Tally,
 ) -> Iterator[tuple[int, Rows]]:
-    inner = Tally(seconds=tally.seconds)  # the survey has counted what earlier stages drop
-    spans = enumerate(groupby(read(epoch, inner), key=lambda piece: piece[0]))
+    # The survey has counted what earlier stages drop.
+    inner = Tally(seconds=tally.seconds, warnings=tally.warnings)
+    spans = enumerate(groupby(read(inner), key=lambda piece: piece[0]))
 
     def span_rows(count: int) -> Iterator[Rows]:
         expected, (index, pieces) = next(spans, (0, (-1, iter(()))))
         for rows in RowQueue(rows for _, rows in pieces).parts(count if index == expected else 0):
             if not is_checked:
-                stage.output_schema(rows.schema)
+                stage.spec(rows.schema)
             count -= len(rows)
             yield rows
         if count:

@@ -1,31 +1,44 @@
 """Pools that interleave several feeds, each in its own order."""
 
+import zlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
 
 from feeds.columns.base import Permutation
+from feeds.columns.conforming import conform
 from feeds.columns.rows import RowQueue, Rows, permute_rows
 from feeds.columns.text import Text
 from feeds.core.errors import DataError
-from feeds.core.tally import Tally
+from feeds.core.schema import Schema
+from feeds.core.tally import Tally, checksum
+from feeds.formats.source import Reader
 from feeds.order import mixing
 from feeds.order.arrays import Array
-from feeds.order.pools import Layout
+from feeds.order.layout import Layout
 from feeds.planner.chunks import changed_count_error
-from feeds.planner.supply import PoolSupply
+from feeds.planner.supply import Supply
 from feeds.recipe.recipe import Mix
-from feeds.tasks.task import Pipeline, Pool, PoolReader
-
-if TYPE_CHECKING:
-    from feeds.planner.program import Program
+from feeds.tasks.pools import Pool, PoolStages
 
 CALLS_PER_PIECE = 4
+
+
+class Part(Protocol):
+    """The plan of a feed in the mix. Each of its windows is one pool."""
+
+    pool_stages: PoolStages
+
+    @property
+    def window_bytes(self) -> int: ...
+    def window(self, epoch: int, number: int) -> list[Pool]: ...
+    def steady_rows(self, epoch: int) -> Array: ...
+    def check(self, epoch: int) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -48,18 +61,18 @@ class _Track:
     drawn: int
 
 
-class MixedSupply(PoolSupply):
+class MixedSupply(Supply):
     def __init__(
         self,
         mix: Mix,
         layout: Layout,
-        programs: Callable[[Collection[str] | None], list["Program"]],
+        plans: Callable[[Collection[str] | None], Sequence[Part]],
     ) -> None:
-        self._mix, self._layout, self._programs = mix, layout, cache(programs)
-        self._counters = self._programs(())
+        self._mix, self._layout, self._plans = mix, layout, cache(plans)
+        self._counters = self._plans(())
         self._tracks = lru_cache(4)(self._plan)
         self.dropped = Counter()
-        self.pool_bytes = sum(program.needs.nbytes for program in self._counters)
+        self.window_bytes = sum(plan.window_bytes for plan in self._counters)
 
     def count(self, epoch: int) -> int:
         return max(sum(track.drawn for track in self._tracks(epoch)) // self._pool_rows, 1)
@@ -72,21 +85,29 @@ class MixedSupply(PoolSupply):
     def stored_rows(self, epoch: int) -> Array:
         return self.rows(epoch)
 
-    def reader(self, epoch: int, pool: int, columns: Collection[str] | None) -> PoolReader:
+    def size(self, epoch: int, window: int) -> int:
+        return sum(self._before(epoch, window + 1)) - sum(self._before(epoch, window))
+
+    def check(self, epoch: int) -> int:
+        found = [zlib.crc32(track.bounds.tobytes()) for track in self._tracks(epoch)]
+        return checksum([*found, *(plan.check(0) for plan in self._counters)])
+
+    def readers(self, epoch: int, pool: int, columns: Collection[str] | None) -> list[Reader]:
         names = [name for name in self._mix.schema if columns is None or name in columns]
-        programs = self._programs(tuple(name for name in names if name != "source"))
+        plans = self._plans(tuple(name for name in names if name != "source"))
         starts, stops = self._before(epoch, pool), self._before(epoch, pool + 1)
         parts = [
-            (program.pipeline, list(_stretches(program, track, start, stop)))
-            for program, track, start, stop in zip(
-                programs, self._tracks(epoch), starts, stops, strict=True
+            (plan.pool_stages, list(_stretches(plan, track, start, stop)))
+            for plan, track, start, stop in zip(
+                plans, self._tracks(epoch), starts, stops, strict=True
             )
         ]
         turns = partial(
             mixing.turns, np.subtract(stops, starts).tolist(), self._mix.seed, epoch, pool
         )
         piece_rows = CALLS_PER_PIECE * self._layout.call_rows
-        return partial(_read_mixed, parts, list(self._mix.parts), names, turns, piece_rows)
+        schema = {name: self._mix.schema[name] for name in names}
+        return [partial(_read_mixed, parts, list(self._mix.parts), schema, turns, piece_rows)]
 
     @property
     def _pool_rows(self) -> int:
@@ -107,18 +128,18 @@ class MixedSupply(PoolSupply):
         return [_track(*one) for one in zip(self._counters, firsts, drawn, strict=True)]
 
     def _size(self, index: int, epoch: int) -> int:
-        rows = int(self._counters[index].steady_pool_rows(epoch).sum())
+        rows = int(self._counters[index].steady_rows(epoch).sum())
         if not rows and self._mix.weights:
             name = list(self._mix.parts)[index]
             raise DataError(f"mix: feed {name!r} has no rows, so it cannot be given a weight.")
         return rows
 
 
-def _track(program: "Program", first: int, drawn: int) -> _Track:
-    rows = [program.steady_pool_rows(first)]
+def _track(plan: Part, first: int, drawn: int) -> _Track:
+    rows = [plan.steady_rows(first)]
     total = int(rows[0].sum())
     while total < drawn:
-        rows.append(program.steady_pool_rows(first + len(rows)))
+        rows.append(plan.steady_rows(first + len(rows)))
         total += max(int(rows[-1].sum()), 1)
     return _Track(
         epochs=np.repeat(np.arange(len(rows)) + first, [len(pools) for pools in rows]),
@@ -128,7 +149,7 @@ def _track(program: "Program", first: int, drawn: int) -> _Track:
     )
 
 
-def _stretches(program: "Program", track: _Track, start: int, stop: int) -> Iterator[_Stretch]:
+def _stretches(plan: Part, track: _Track, start: int, stop: int) -> Iterator[_Stretch]:
     if start == stop:
         return
     # Pools without rows go with the rows before them, so that what they dropped is counted.
@@ -137,14 +158,14 @@ def _stretches(program: "Program", track: _Track, start: int, stop: int) -> Iter
         low, high = track.bounds[index : index + 2].tolist()
         if low > stop or low == stop < high:
             return
-        pool = program.pool(int(track.epochs[index]), int(track.numbers[index]))
+        (pool,) = plan.window(int(track.epochs[index]), int(track.numbers[index]))
         yield _Stretch(pool, max(start - low, 0), min(high, stop) - max(low, start), high <= stop)
 
 
-def _feed_rows(pipeline: Pipeline, stretches: list[_Stretch], tally: Tally) -> Iterator[Rows]:
+def _feed_rows(stages: PoolStages, stretches: list[_Stretch], tally: Tally) -> Iterator[Rows]:
     for stretch in stretches:
-        own = Tally(seconds=tally.seconds)
-        queue = RowQueue(pipeline(stretch.pool, own))
+        own = Tally(seconds=tally.seconds, warnings=tally.warnings)
+        queue = RowQueue(stages(stretch.pool, own))
         found = sum(map(len, queue.parts(stretch.skip)))
         for rows in queue.parts(stretch.rows):
             found += len(rows)
@@ -158,25 +179,25 @@ def _feed_rows(pipeline: Pipeline, stretches: list[_Stretch], tally: Tally) -> I
 
 
 def _read_mixed(
-    parts: list[tuple[Pipeline, list[_Stretch]]],
+    parts: list[tuple[PoolStages, list[_Stretch]]],
     labels: list[str],
-    names: list[str],
+    schema: Schema,
     turns: Callable[[], Array],
     piece_rows: int,
     tally: Tally,
-) -> Iterator[Rows]:
-    queues = [RowQueue(_feed_rows(pipeline, stretches, tally)) for pipeline, stretches in parts]
+) -> Iterator[tuple[int, Rows]]:
+    queues = [RowQueue(_feed_rows(stages, stretches, tally)) for stages, stretches in parts]
     order = turns()
     for start in range(0, len(order), piece_rows):
         feeds = order[start : start + piece_rows]
         counts = np.bincount(feeds, minlength=len(parts)).tolist()
         pieces = [
-            rows.only(names)
+            conform(rows.only(schema), schema)
             for queue, count in zip(queues, counts, strict=True)
             for rows in queue.parts(count)
         ]
         mixed = permute_rows(pieces, Permutation(np.argsort(feeds, kind="stable")))
         source = Text(pa.array(labels, pa.large_string()).take(feeds))
-        yield mixed.with_columns({n: source if n == "source" else mixed[n] for n in names})
+        yield 0, mixed.with_columns({n: source if n == "source" else mixed[n] for n in schema})
     for queue in queues:
         queue.pop(1)  # lets each feed finish its last pool

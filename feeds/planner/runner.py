@@ -4,11 +4,14 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from feeds.core.errors import FeedError
+from feeds.core.errors import RecipeError
+from feeds.tasks.pools import Pool
+from feeds.tasks.rounds import Round
+from feeds.tasks.work import Work
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT_S = 900.0  # long enough for a node to boot and install a runtime environment
@@ -26,13 +29,19 @@ class Needs:
         return self.resources.get("num_cpus", 1)
 
 
-class Runner(Protocol):
+class Runner:
+    """Runs the tasks of a pass. This one does so in this process, one after another."""
+
     def __call__(self, work: Callable[[Any], T], items: Iterable[Any], needs: Needs) -> Iterator[T]:
         """Yields `work(item)` in order. Works little ahead, so that stopping early saves time."""
+        return map(work, items)
+
+    def rounds(self, work: Work, pools: list[Pool], needs: Needs) -> Iterator[Round]:
+        """A window's rounds, which this runner's tasks can use."""
+        return work.rounds_here(pools)
 
 
-def run_here(work: Callable[[Any], T], items: Iterable[Any], needs: Needs) -> Iterator[T]:
-    return map(work, items)
+HERE = Runner()
 
 
 def default_timeout() -> float:
@@ -40,13 +49,15 @@ def default_timeout() -> float:
     try:
         return float(given)
     except ValueError:
-        raise FeedError(f"FEEDS_TIMEOUT_S must be a number of seconds, not {given!r}.") from None
+        raise RecipeError(f"FEEDS_TIMEOUT_S must be a number of seconds, not {given!r}.") from None
 
 
 def with_progress(results: Iterator[T], total: int, doing: str) -> Iterator[T]:
     """Shows a bar on a terminal once a pass has taken a second, and nothing in a log."""
     is_quiet = not (sys.stderr and sys.stderr.isatty())
-    with tqdm(desc=doing, total=total, unit="pool", delay=1, leave=False, disable=is_quiet) as bar:
+    with tqdm(
+        desc=doing, total=total, unit="window", delay=1, leave=False, disable=is_quiet
+    ) as bar:
         for result in results:
-            bar.update()
             yield result
+            bar.update()

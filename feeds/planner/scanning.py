@@ -1,84 +1,82 @@
-"""A feed's first epoch as one pass, for counting, fitting and writing."""
+"""A feed's first epoch, for those that look at it without a loader."""
 
 from collections.abc import Callable, Collection, Iterator
-from functools import cached_property, partial
+from dataclasses import replace
+from functools import partial
+from itertools import chain, groupby
 from typing import Any, TypeVar
 
+import numpy as np
+
+from feeds.columns.conforming import settled
 from feeds.columns.rows import Rows
 from feeds.columns.scan import Scan
 from feeds.core.errors import DataError
 from feeds.core.schema import Schema
 from feeds.core.tally import Tally
 from feeds.order.arrays import Array
-from feeds.order.pools import Layout
-from feeds.planner.program import Program
-from feeds.planner.runner import Needs, Runner, default_timeout, run_here, with_progress
+from feeds.planner.passes import count_slices, each_part
+from feeds.planner.plan import Plan
+from feeds.planner.runner import HERE, Runner, with_progress
 from feeds.recipe.recipe import Recipe
-from feeds.tasks.task import Pipeline, Pool
 
 T = TypeVar("T")
 
+SAMPLE_ROWS = 16  # enough to show that an axis varies
 
-class RecipeScan(Scan):
-    def __init__(
-        self, recipe: Recipe, *, local: bool, wanted: Collection[str] | None = None
-    ) -> None:
-        self._recipe, self._wanted = recipe, wanted
-        self._run: Runner = run_here if local else run_on_ray
-        self._program = Program(recipe, recipe.default_layout(), self._run, wanted)
 
-    @cached_property
-    def schema(self) -> Schema:
-        schema = found_schema(self._recipe)
-        return {n: f for n, f in schema.items() if self._wanted is None or n in self._wanted}
-
-    def pool_rows(self) -> Array:
-        return self._program.pool_rows(0)
-
-    def map(self, job: Callable[[int, Iterator[Rows]], T], doing: str) -> Iterator[T]:
-        program = self._program
-        work = partial(_run_job, program.pipeline, job)
-        count = program.pool_count(0)  # any counting pass ends before this one starts
-        results = self._run(work, program.pools(0), Needs(program.needs.resources))
-        return with_progress(results, count, doing)
+def scan(recipe: Recipe, run: Runner, wanted: Collection[str] | None = None) -> Scan:
+    plan = Plan(recipe, recipe.default_layout(), run, wanted)
+    schema = {n: f for n, f in found_schema(recipe).items() if wanted is None or n in wanted}
+    return Scan(schema, partial(_part_rows, plan), partial(_mapped, plan))
 
 
 def found_schema(recipe: Recipe) -> Schema:
-    """The schema. Where a function hides it, the stages run here until a first row comes out."""
+    """The schema. Where a function hides it, the stages run here until rows have shown it."""
     if recipe.schema is not None:
         return recipe.schema
-    later = max(index for index, stage in enumerate(recipe.stages) if stage.function)
-    program = Program(sample := recipe.before(later + 1), sample.default_layout(), run_here)
-    pieces = (rows for pool in program.pools(0) for rows in program.pipeline(pool, Tally()))
-    if (first := next(pieces, None)) is None:
-        raise DataError(f"No row comes out of {recipe.stages[later]}, so its columns are unknown.")
-    schema: Schema | None = first.schema
-    for stage in recipe.stages[later + 1 :]:
+    last = max(index for index, stage in enumerate(recipe.stages) if stage.function)
+    sample = recipe.before(last + 1)
+    if not any(stage.limits_rows for stage in sample.stages):
+        sample = replace(sample, links=tuple(k for k in sample.links if not k.stage.shuffles))
+    # As in a mix, a window is then one pool, which streams through all the stages.
+    plan = Plan(sample, sample.default_layout(is_one_pool=True), HERE, feed=(0,))
+    known: Schema = {}
+    seen: Schema | None = None
+    count = 0
+    for rows in (r for (pool,) in plan.windows(0) for r in plan.pool_stages(pool, Tally())):
+        known, rows = settled(known, rows)
+        seen, count = rows.schema, count + len(rows)
+        if known.keys() == seen.keys() and count >= SAMPLE_ROWS:
+            break
+    if seen is None:
+        raise DataError(f"No row comes out of {recipe.stages[last]}, so its columns are unknown.")
+    schema: Schema | None = {
+        name: replace(known.get(name, field), nesting=field.nesting) for name, field in seen.items()
+    }
+    for stage in recipe.stages[last + 1 :]:
         schema = stage.output_schema(schema or {})
     return schema or {}
 
 
-def rows_without_pass(recipe: Recipe, layout: Layout, epoch: int) -> int | None:
-    """The rows in an epoch, if the manifest and earlier passes tell."""
-
-    def refuse(work: Callable[[Any], T], items: Any, needs: Needs) -> Iterator[T]:
-        raise _PassNeeded
-
-    try:
-        return int(Program(recipe, layout, refuse).pool_rows(epoch).sum())
-    except _PassNeeded:
-        return None
+def _part_rows(plan: Plan) -> Array:
+    work = plan.work()
+    if plan.pools == 1 and not work.slice_stages:
+        return plan.rows(0)
+    counter = Plan(plan.recipe, plan.layout, plan.run, wanted=())
+    return np.array([sum(counts) for counts in _parts(counter, count_slices, "counting rows")])
 
 
-class _PassNeeded(Exception):
-    pass
+def _mapped(plan: Plan, job: Callable[[int, Iterator[Rows]], T], doing: str) -> Iterator[T]:
+    return _parts(plan, partial(_on_rows, job), doing)
 
 
-def run_on_ray(work: Callable[[Any], T], items: Any, needs: Needs) -> Iterator[T]:
-    from feeds.runtime.ray.passes import RayRunner
+def _parts(plan: Plan, job: Callable[[int, Any], T], doing: str) -> Iterator[T]:
+    count = plan.window_count(0)  # any counting pass ends before this one starts
+    parts = each_part(plan.work(), plan.windows(0), plan.run, plan.needs, job)
+    windows = with_progress(groupby(parts, lambda part: part[0]), count, doing)
+    return (result for _, of_window in windows for _, result in of_window)
 
-    return RayRunner(default_timeout())(work, items, needs)
 
-
-def _run_job(pipeline: Pipeline, job: Callable[[int, Iterator[Rows]], T], pool: Pool) -> T:
-    return job(pool.number, pipeline(pool, Tally()))
+def _on_rows(job: Callable[[int, Iterator[Rows]], T], number: int, slices: Any) -> T:
+    return job(number, chain.from_iterable(slices))

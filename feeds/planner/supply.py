@@ -1,69 +1,87 @@
-"""What fills pools: a source's chunks, or (in `mixing`) several feeds."""
+"""What fills windows: a source's chunks, or (in `mixing`) several feeds."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import lru_cache, partial
 
-from feeds.columns.rows import Rows
-from feeds.core.tally import Tally
-from feeds.formats.source import Span
+from feeds.core.tally import checksum
+from feeds.formats.source import Reader, Span
 from feeds.order.arrays import Array
-from feeds.order.pools import Layout, Pools, ordered_pools, spread_pools
-from feeds.planner.chunks import ChunkReader, Chunks
-from feeds.recipe.recipe import Recipe
-from feeds.tasks.task import PoolReader
+from feeds.order.grouping import Groups, ordered_groups, spread_groups
+from feeds.order.layout import Layout
+from feeds.planner.placing import Placing
+from feeds.stages.shuffle import Shuffle
 
 
-class PoolSupply(ABC):
+class Supply(ABC):
     dropped: Counter[str]  # left out of every epoch, and not counted by the readers
-    pool_bytes: int  # about what a task holds
+    window_bytes: int  # about what its tasks hold together
+    most_pools = 1
 
     @abstractmethod
     def count(self, epoch: int) -> int:
-        """The pools in an epoch; at least one."""
+        """The windows in an epoch; at least one."""
 
     @abstractmethod
     def rows(self, epoch: int) -> Array | None:
-        """The rows that each pool's reader yields, if known."""
+        """The rows that each window's readers yield, if known."""
 
     @abstractmethod
     def stored_rows(self, epoch: int) -> Array:
-        """The stored rows behind each pool."""
+        """The stored rows behind each window."""
 
     @abstractmethod
-    def reader(self, epoch: int, pool: int, columns: Collection[str] | None) -> PoolReader: ...
+    def size(self, epoch: int, window: int) -> int:
+        """The same, of one."""
+
+    @abstractmethod
+    def readers(self, epoch: int, window: int, columns: Collection[str] | None) -> list[Reader]:
+        """One for each of its pools."""
+
+    @abstractmethod
+    def check(self, epoch: int) -> int:
+        """A digest of what planning has found out by running users' functions."""
 
 
-class ChunkSupply(PoolSupply):
-    def __init__(self, chunks: Chunks, layout: Layout, recipe: Recipe) -> None:
-        self._chunks, self._layout, self._shuffle = chunks, layout, recipe.shuffle
-        self.pools = lru_cache(4)(self._pools)
+class ChunkSupply(Supply):
+    def __init__(self, placing: Placing, layout: Layout, shuffle: Shuffle | None) -> None:
+        self.placing, self._layout, self._shuffle = placing, layout, shuffle
+        self._chunks = chunks = placing.chunks
+        self.windows = lru_cache(4)(partial(_windows, chunks.stored_rows, layout, shuffle))
         self.dropped = chunks.dropped
-        self.pool_bytes = int(self.pools(0).sums(chunks.stored_bytes).mean())
+        self.most_pools = max(len(self.windows(0)[0]), 1)
+        self.window_bytes = int(self.windows(0).sums(chunks.stored_bytes).mean())
         if layout.section_rows:
             row_bytes = int(chunks.stored_bytes.sum() // max(chunks.stored_rows.sum(), 1))
-            self.pool_bytes = min(self.pool_bytes, layout.section_rows * row_bytes)
-
-    def _pools(self, epoch: int) -> Pools:
-        rows, size = self._chunks.stored_rows, self._layout.pool_rows
-        if self._shuffle:
-            return spread_pools(rows, size, self._shuffle.seed, epoch)
-        return self.pools(0) if epoch else ordered_pools(rows, size)
+            self.window_bytes = min(self.window_bytes, layout.section_rows * row_bytes)
 
     def count(self, epoch: int) -> int:
-        return len(self.pools(epoch))
+        return len(self._of(epoch))
 
     def rows(self, epoch: int) -> Array | None:
-        return None if self._chunks.counts is None else self.pools(epoch).sums(self._chunks.counts)
+        return None if self._chunks.counts is None else self._of(epoch).sums(self._chunks.counts)
 
     def stored_rows(self, epoch: int) -> Array:
-        return self.pools(epoch).sums(self._chunks.stored_rows)
+        return self._of(epoch).sums(self._chunks.stored_rows)
 
-    def reader(self, epoch: int, pool: int, columns: Collection[str] | None) -> PoolReader:
-        spans = [Span(chunk) for chunk in self.pools(epoch)[pool]]
-        return partial(_read_chunks, self._chunks.reader(spans, columns), epoch)
+    def size(self, epoch: int, window: int) -> int:
+        return int(self._chunks.stored_rows[self._of(epoch)[window]].sum())
+
+    def readers(self, epoch: int, window: int, columns: Collection[str] | None) -> list[Reader]:
+        spans = [Span(chunk) for chunk in self._of(epoch)[window]]
+        pools = max(min(self._layout.pools, len(spans)), 1)
+        # The chunks stand in the order of their strata, so each pool reaches all over the data.
+        return [self._chunks.reader(spans[pool::pools], columns, epoch) for pool in range(pools)]
+
+    def check(self, epoch: int) -> int:
+        return checksum(self.placing.checks)
+
+    def _of(self, epoch: int) -> Groups:
+        return self.windows(epoch if self._shuffle else 0)
 
 
-def _read_chunks(read: ChunkReader, epoch: int, tally: Tally) -> Iterator[Rows]:
-    return map(lambda piece: piece[1], read(epoch, tally))  # noqa: C417
+def _windows(rows: Array, layout: Layout, shuffle: Shuffle | None, epoch: int) -> Groups:
+    if shuffle:
+        return spread_groups(rows, layout.window_rows, shuffle.seed, epoch)
+    return ordered_groups(rows, layout.window_rows)

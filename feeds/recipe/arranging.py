@@ -3,16 +3,20 @@
 import numbers
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import reduce
+from typing import Any
 
-from feeds.core.errors import RecipeError, one_of, whole_number
+from feeds.core.errors import RecipeError, flag, one_of, whole_number
 from feeds.core.schema import column_names
 from feeds.order.dealing import Batching, Tail
 from feeds.recipe.recipe import Mix, Recipe, check_batch_schema
 from feeds.stages.base import NativeStage
 from feeds.stages.rolling import Rolling
-from feeds.stages.shuffle import Shuffle
+from feeds.stages.shuffle import Shuffle, size_in_bytes
 from feeds.stages.split import GroupSplit, LastRowsSplit, RandomSplit
 from feeds.stages.take import Take
+
+MAX_WINDOW_BYTES = 256 << 30  # its blocks grow with the square of its size
 
 
 def rolling(
@@ -39,6 +43,7 @@ def take(recipe: Recipe, count: int) -> Recipe:
     last_placed = recipe.placed_stages
     by_quota = isinstance(recipe.source, Mix)
     is_random = any(stage.varies_by_epoch for stage in stages[:last_placed])
+    is_random = is_random or any(source.varies_by_epoch for source, _ in recipe.sources())
     for stage, schema in zip(stages[last_placed:], recipe.schemas[last_placed:], strict=False):
         is_random = is_random or stage.varies_by_epoch
         by_quota = (
@@ -50,21 +55,39 @@ def take(recipe: Recipe, count: int) -> Recipe:
     )
 
 
-def shuffle(recipe: Recipe, seed: int, window: int | None) -> Recipe:
+def shuffle(recipe: Recipe, seed: int, window: int | str | None) -> Recipe:
+    if isinstance(window, str):
+        size_in_bytes(window)
+    elif window is not None:
+        window = whole_number("shuffle's window", window)
     stage = Shuffle(
         seed=whole_number("shuffle's seed", seed, least=0),
-        window=None if window is None else whole_number("shuffle's window", window),
+        window=window,
         ordinal=sum(stage.shuffles for stage in recipe.stages),
     )
     shuffled = recipe.then(stage)
     if isinstance(mix := recipe.source, Mix) and not all(p.is_shuffled for p in mix.parts.values()):
         # Shuffling each feed reaches all over its data, and keeps the turns that they take.
         parts = {n: p if p.is_shuffled else shuffle(p, seed, window) for n, p in mix.parts.items()}
-        return replace(recipe, source=replace(mix, parts=parts))
+        # Rows that a stage has made of one row still lie together, and need a shuffle of their own.
+        kept = shuffled if any(stage.adds_rows for stage in recipe.stages) else recipe
+        return replace(kept, source=replace(mix, parts=parts))
     if recipe.is_shuffled and window is not None:
         raise RecipeError(
             "Only a feed's first shuffle takes a window; a later one stays within it."
         )
+    if not isinstance(source := recipe.source, Mix) and window is not None:
+        nbytes, rows = source.manifest.nbytes.sum(), source.manifest.rows.sum()
+        asked = (
+            size_in_bytes(window)
+            if isinstance(window, str)
+            else window * int(nbytes) // max(int(rows), 1)
+        )
+        if min(asked, nbytes) > MAX_WINDOW_BYTES:
+            raise RecipeError(
+                f"shuffle(window={window!r}) would hold {min(asked, nbytes) >> 30:,} GiB, and the "
+                f'limit is {MAX_WINDOW_BYTES >> 30}. Give a size, such as window="64GiB".'
+            )
     return shuffled
 
 
@@ -99,7 +122,7 @@ def batch(
 def split(
     recipe: Recipe, test_size: float, seed: int, by: str | None, is_random: bool, within: str | None
 ) -> tuple[Recipe, Recipe]:
-    size = _test_size(test_size)
+    size, is_random = _test_size(test_size), flag("train_test_split's shuffle", is_random)
     seed = whole_number("train_test_split's seed", seed, least=0)
     _one_column("train_test_split's within", within)
     if (within and is_random) or (by and not is_random):
@@ -107,21 +130,20 @@ def split(
             "train_test_split: by= holds out random groups, and within= with shuffle=False the "
             "last rows of every group. Give one of these."
         )
-    windows = [stage for stage in recipe.stages if stage.overlap != 0]
     stored_overlap = 0 if isinstance(recipe.source, Mix) else recipe.source.overlap
     sides: list[NativeStage]
     if _one_column("train_test_split's by", by) is not None:
         if isinstance(size, int):
             raise RecipeError("train_test_split: with by=, test_size is a share of the groups.")
-        if stored_overlap or any(isinstance(s, Rolling) and s.by != by for s in windows):
+        if _leaks_across(recipe, str(by)):
             raise _leak()
         sides = [
             GroupSplit(test_size=size, is_test=t, by=str(by), seed=seed) for t in (False, True)
         ]
         return recipe.then(sides[0]), recipe.then(sides[1])
     if is_random:
-        if windows or stored_overlap:
-            raise _leak()
+        if recipe.shares_cells:
+            return _split_source(recipe, size, seed)
         sides = [RandomSplit(test_size=size, is_test=t, seed=seed) for t in (False, True)]
     else:
         gap = _gap(recipe, stored_overlap)
@@ -129,6 +151,27 @@ def split(
             LastRowsSplit(test_size=size, is_test=t, within=within, gap=gap) for t in (False, True)
         ]
     return _before_shuffle(recipe, sides[0]), _before_shuffle(recipe, sides[1])
+
+
+def _split_source(recipe: Recipe, size: float, seed: int) -> tuple[Recipe, Recipe]:
+    """Only a source knows which of its overlapping rows share cells."""
+    is_row_wise = all(stage.rows in ("same", "fewer", "shuffled") for stage in recipe.stages)
+    if isinstance(source := recipe.source, Mix) or not is_row_wise:
+        raise _leak()
+    if (sources := source.split(size, seed)) is None:
+        raise _leak()
+    train, test = (reduce(Recipe.then, recipe.stages, Recipe(side)) for side in sources)
+    ends: dict[str, Any] = {"batching": recipe.batching, "epochs": recipe.epochs}
+    return replace(train, **ends), replace(test, **ends)
+
+
+def _leaks_across(recipe: Recipe, by: str) -> bool:
+    """Whether rows with different values of `by` can share stored cells."""
+    if any(isinstance(s, Rolling) and s.overlap and s.by != by for s in recipe.stages):
+        return True
+    if isinstance(source := recipe.source, Mix):
+        return by != "source" and any(_leaks_across(part, by) for part in source.parts.values())
+    return bool(source.overlap)
 
 
 def _gap(recipe: Recipe, gap: int) -> int:

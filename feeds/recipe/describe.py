@@ -16,12 +16,12 @@ def describe(recipe: Recipe) -> str:
     else:
         lines = [f"{source.label}  # {source.manifest.summary}"]
     lines.append(f"    {_columns(source.schema)}")
-    for step, before in zip(recipe.steps, recipe.schemas, strict=False):
-        lines.append(f"  .{step.stage}")
-        if step.schema is None and before is not None:
+    for link, before in zip(recipe.links, recipe.schemas, strict=False):
+        lines.append(f"  .{link.stage}")
+        if link.schema is None and before is not None:
             lines.append("    columns known once it has run: see .schema")
-        elif step.schema is not None and step.schema != before:
-            lines.append(f"    {_columns(step.schema, before)}")
+        elif link.schema is not None and link.schema != before:
+            lines.append(f"    {_columns(link.schema, before)}")
     if recipe.batching:
         lines.append(f"  .{recipe.batching}")
     if recipe.epochs != 1:
@@ -34,6 +34,8 @@ def _columns(schema: Schema, before: Schema | None = None) -> str:
     names = list(schema)
     if len(names) > MAX_COLUMNS:
         names.sort(key=lambda name: (before or {}).get(name) == schema[name])
-    shown = [f"{n if n.isprintable() else repr(n)}: {schema[n]}" for n in names[:MAX_COLUMNS]]
+    shown = [
+        f"{n if n.isprintable() else repr(n)}: {schema[n].described}" for n in names[:MAX_COLUMNS]
+    ]
     more = len(names) - MAX_COLUMNS
     return ", ".join(shown) + (f", and {more} more" if more > 0 else "")

@@ -7,9 +7,9 @@ from typing import Any
 from feeds.core.errors import RecipeError
 from feeds.core.schema import Field, Schema, field_named, fixed_bytes, require_unused
 from feeds.formats.source import ListedSource
-from feeds.order import pools
+from feeds.order import layout
 from feeds.order.dealing import Batching
-from feeds.order.pools import Layout
+from feeds.order.layout import Layout, Sizes
 from feeds.stages.base import NativeStage, RowStage
 from feeds.stages.shuffle import Shuffle
 
@@ -33,7 +33,9 @@ class Mix:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class Link:
+    """A stage in its place in a recipe."""
+
     stage: NativeStage
     schema: Schema | None  # after the stage; None once a user's function hides it
     # What passes have found out about the rows after the stage. Feeds that branch share it.
@@ -43,19 +45,19 @@ class Step:
 @dataclass(frozen=True, eq=False)
 class Recipe:
     source: ListedSource | Mix
-    steps: tuple[Step, ...] = ()
+    links: tuple[Link, ...] = ()
     batching: Batching | None = None
     epochs: int | None = 1  # in one loop; None for ever
     source_surveys: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def stages(self) -> list[NativeStage]:
-        return [step.stage for step in self.steps]
+        return [link.stage for link in self.links]
 
     @property
     def schemas(self) -> list[Schema | None]:
         """The schema before each stage, and after the last."""
-        return [self.source.schema, *(step.schema for step in self.steps)]
+        return [self.source.schema, *(link.schema for link in self.links)]
 
     @property
     def schema(self) -> Schema | None:
@@ -92,11 +94,11 @@ class Recipe:
     def then(self, stage: NativeStage) -> "Recipe":
         self._check_order(stage)
         schema = None if self.schema is None else stage.output_schema(self.schema)
-        return replace(self, steps=(*self.steps, Step(stage, schema)))
+        return replace(self, links=(*self.links, Link(stage, schema)))
 
     def before(self, index: int) -> "Recipe":
         """The source and its first `index` stages."""
-        return Recipe(self.source, self.steps[:index], source_surveys=self.source_surveys)
+        return Recipe(self.source, self.links[:index], source_surveys=self.source_surveys)
 
     def count_hidden_by(self) -> str | None:
         """The stage that keeps a loader from knowing the rows in an epoch."""
@@ -113,19 +115,59 @@ class Recipe:
                 hider = str(stage)
         return hider
 
-    def default_layout(self) -> Layout:
+    @property
+    def pool_stages(self) -> int:
+        """How many stages run on pools. The others run on slices of the window's merged order.
+
+        Stages that keep their rows change nothing about where the others run, and so about the order.
+        """
+        stages, first = self.stages, self.placed_stages
+        taken = next((i for i, s in enumerate(stages) if s.rows == "first"), len(stages))
+        shuffled = max((i + 1 for i, s in enumerate(stages[:taken]) if s.shuffles), default=0)
+        later = range(max(first, shuffled), len(stages))
+        return next((i for i in later if stages[i].is_costly or stages[i].orders_rows), len(stages))
+
+    @property
+    def shares_cells(self) -> bool:
+        """Whether its rows are windows that overlap."""
+        if isinstance(self.source, Mix):
+            is_stored = any(part.shares_cells for part in self.source.parts.values())
+        else:
+            is_stored = bool(self.source.overlap)
+        return is_stored or any(stage.overlap != 0 for stage in self.stages)
+
+    @property
+    def needs_counting(self) -> bool:
+        """Whether planning takes a pass over the data."""
+        if isinstance(self.source, Mix):
+            return any(p.needs_counting or p.count_hidden_by() for p in self.source.parts.values())
+        return any(
+            (stage.placed or stage.limits_rows)
+            and bool(stage.group_column or self.before(index).count_hidden_by())
+            for index, stage in enumerate(self.stages)
+        )
+
+    def default_layout(self, *, is_one_pool: bool = False) -> Layout:
+        """`is_one_pool` is for a feed in a mix, whose tasks read whole windows."""
         widest = max(sum(map(fixed_bytes, s.values())) for s in self.schemas if s is not None)
         if isinstance(self.source, Mix):
-            parts = tuple(part.default_layout() for part in self.source.parts.values())
-            calls = min(pools.call_rows(widest), *(part.call_rows for part in parts))
-            return Layout(sum(part.pool_rows for part in parts), 0, calls, parts)
-        return pools.default_layout(
-            self.source.manifest.rows,
-            self.source.manifest.nbytes,
-            shuffled=self.shuffle is not None,
-            window=self.shuffle.window if self.shuffle else None,
-            widest_row=widest,
-        )
+            parts = tuple(p.default_layout(is_one_pool=True) for p in self.source.parts.values())
+            return layout.mixed_layout(parts, widest)
+        sizes = Sizes(self.source.manifest.rows, self.source.manifest.nbytes, widest)
+        if (shuffle := self.shuffle) is None:
+            return layout.ordered_layout(sizes)
+        early = self.links[: self.pool_stages]
+        if isinstance(shuffle.window, int):
+            window = shuffle.window
+        elif shuffle.window_bytes:
+            window = sizes.rows_within(shuffle.window_bytes)
+        elif is_one_pool or sizes.has_huge_chunk():
+            window = sizes.one_pool()
+        else:
+            may_grow = any(link.stage.function and link.stage.rows != "fewer" for link in early)
+            window = sizes.default_window(may_grow=may_grow)
+        is_costly = any(link.stage.is_costly for link in early)
+        return layout.shuffled_layout(sizes, window, is_one_pool=is_one_pool, is_costly=is_costly)
 
     def _check_order(self, stage: NativeStage) -> None:
         earlier = self.stages
@@ -156,7 +198,7 @@ class Recipe:
             raise RecipeError(
                 f"{stage} needs rows in storage order. Call it on each feed, before mix."
             )
-        varying = None
+        varying: object = self.source.label if self.source.varies_by_epoch else None
         for one, schema in zip(self.stages, self.schemas, strict=False):
             if one.shuffles or (one.limits_rows and not one.placed):
                 raise RecipeError(f"{stage} needs rows in storage order. Call it before {one}.")

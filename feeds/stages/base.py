@@ -12,6 +12,7 @@ from feeds.columns.objects import rows_from_user, rows_to_numpy
 from feeds.columns.rows import Rows
 from feeds.core.schema import Field, Schema
 from feeds.core.tally import Tally
+from feeds.order.layout import Layout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,15 +60,47 @@ class Stage(ABC):
         the new columns if `rows` is "any".
         """
 
+    def __str__(self) -> str:
+        """By default, the class with those of its attributes that are plain values."""
+        shown = {name: value for name, value in vars(self).items() if _is_plain(value)}
+        return f"{type(self).__name__}({', '.join(f'{n}={v!r}' for n, v in shown.items())})"
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, str | bytes | int | float | None)
+
+
+@dataclass
+class Trial:
+    """What a function's calls have shown."""
+
+    fitting: int = 1  # rows in a call
+    nbytes: int = 0  # that they took or made
+    known: Schema = field(default_factory=dict)  # the columns that have had a value
+    is_sure: bool = True  # whether all have
+
+    def settle(self, known: Schema, *, is_sure: bool) -> None:
+        self.known, self.is_sure = known, is_sure
+
 
 @dataclass(frozen=True, kw_only=True)
 class Calls:
-    """How rows are cut into calls of users' functions. Later calls go by the last one's result."""
+    """How rows are cut into calls of users' functions. Saved states rely on it.
+
+    Each call after the first goes by the size of the last one's result.
+    """
 
     most_rows: int
-    first_rows: int
-    fitting: dict[str, int] = field(default_factory=dict)  # known beforehand, by a stage's token
-    found: dict[str, tuple[int, int]] = field(default_factory=dict)  # rows that fit, and bytes made
+    first_rows: int = 128
+    tries_first: bool = False  # on two rows, whose result tells how many fit and is then dropped
+    tried: Mapping[str, Trial] = field(default_factory=dict)  # by a probe; keyed by the function
+    found: dict[str, Trial] = field(default_factory=dict)  # in this run
+
+    @classmethod
+    def of(cls, layout: Layout) -> "Calls":
+        return cls(most_rows=layout.call_rows, tries_first=layout.order > 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +109,7 @@ class Context:
 
     epoch: int
     place: tuple[int, ...]  # differs between any two runs of stages in an epoch; seeds use it
+    feed: tuple[int, ...] = ()  # its place in a mix, so that no two feeds get the same draws
     calls: Calls
     tally: Tally
     quota: dict[int, int]  # the rows that may still pass each `take`, by its ordinal
@@ -92,6 +126,7 @@ class NativeStage(Stage):
     """
 
     is_costly = False  # worth tasks of its own
+    batch_rows: int | None = None  # in each call, where the user has fixed that
     only_drops = False  # of columns; it changes no value, whatever the schema
 
     @abstractmethod

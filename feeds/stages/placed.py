@@ -18,6 +18,7 @@ class Survey:
 
     chunk_bounds: Array  # (chunks + 1,)
     group_bounds: Array  # (groups + 1,); one group if the stage has no group column
+    check: int = 0  # of how users' functions chose the rows
 
     def groups_of(self, chunk: int) -> Array:
         """The bounds of the groups that have rows in the chunk."""

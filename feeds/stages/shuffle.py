@@ -1,26 +1,49 @@
 """A new order for the rows of a pool."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feeds.columns.base import Permutation
 from feeds.columns.compiled import kernels_for
 from feeds.columns.rows import Rows, permute_rows
+from feeds.core.errors import RecipeError
 from feeds.core.schema import Schema
 from feeds.order.arrays import Array
 from feeds.order.seeds import Purpose, bits, permutation
 from feeds.stages.base import UNTOUCHED, Context, NativeStage, Spec
 
+UNITS = {
+    f"{letter}{i}b": base ** (n + 1)
+    for n, letter in enumerate("kmgt")
+    for i, base in (("", 1000), ("i", 1024))
+}
+
+
+def size_in_bytes(window: str) -> int:
+    if window == "all":
+        return 2**62
+    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) *([kmgt]i?b)", window.strip().lower())
+    if not found or not (nbytes := int(float(found[1]) * UNITS[found[2]])):
+        raise RecipeError(
+            f'shuffle\'s window is a number of rows, a size such as "16GiB", or "all"; not {window!r}.'
+        )
+    return nbytes
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shuffle(NativeStage):
-    """The first shuffle of a recipe also decides which chunks share a pool."""
+    """The first shuffle of a recipe also decides which chunks share a window."""
 
     seed: int
-    window: int | None
+    window: int | str | None  # rows, a size such as "16GiB", or "all"
     ordinal: int
 
     rows = "shuffled"
+
+    @property
+    def window_bytes(self) -> int | None:
+        return size_in_bytes(self.window) if isinstance(self.window, str) else None
 
     def spec(self, schema: Schema) -> Spec:
         return UNTOUCHED
@@ -41,5 +64,5 @@ class Shuffle(NativeStage):
         return permutation(count, self.seed, Purpose.ROWS, *place)
 
     def __str__(self) -> str:
-        window = "" if self.window is None else f", window={self.window}"
+        window = "" if self.window is None else f", window={self.window!r}"
         return f"shuffle(seed={self.seed}{window})"

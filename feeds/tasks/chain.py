@@ -6,56 +6,61 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from feeds.columns.rows import Rows, require_same_schema
+from feeds.columns.rows import Rows, SchemaCheck
 from feeds.core.schema import Schema, field_named
 from feeds.core.tally import Tally
-from feeds.recipe.recipe import Step
+from feeds.core.warning import warning_into
+from feeds.recipe.recipe import Link
 from feeds.stages.base import Context, NativeStage
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Link:
+class _Fused:
     stage: NativeStage
+    label: str
     is_checked: bool  # whether the recipe knew the schema that reaches the stage
     kept: frozenset[str] | None  # the columns that are used after it; None for all
 
 
 class Chain:
-    """Runs `steps` on rows of `schema`, to make the `wanted` columns (None for all)."""
+    """Runs `links` on rows of `schema`, to make the `wanted` columns (None for all)."""
 
     def __init__(
-        self, schema: Schema | None, steps: Sequence[Step], wanted: Collection[str] | None
+        self, schema: Schema | None, links: Sequence[Link], wanted: Collection[str] | None
     ) -> None:
-        schemas = [schema, *(step.schema for step in steps)]
-        links: list[_Link] = []
+        schemas = [schema, *(link.schema for link in links)]
+        self._fused: list[_Fused] = []
         needed = None if wanted is None else set(wanted)
-        for step, before in zip(reversed(steps), reversed(schemas[:-1]), strict=True):
+        for link, before in zip(reversed(links), reversed(schemas[:-1]), strict=True):
             kept = None if needed is None else frozenset(needed)
-            links.insert(0, _Link(step.stage, before is not None, kept))
-            needed = step.stage.inputs(needed, before)
-        self._links = links
-        self.reads: list[str] | None = None  # None for all
+            self._fused.insert(0, _Fused(link.stage, str(link.stage), before is not None, kept))
+            needed = link.stage.inputs(needed, before)
+        self.reads = None if needed is None else sorted(needed)  # None for all
         if schema is not None:
             self.reads = [name for name in schema if needed is None or name in needed]
             for name in self.reads:
                 field_named(schema, name, "read")
-        elif not links and needed is not None:
-            self.reads = sorted(needed)
+        self.stages = [link.stage for link in links]
+
+    @property
+    def functions(self) -> list[NativeStage]:
+        return [stage for stage in self.stages if stage.function]
 
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
-        for link in self._links:
-            pieces = _through(link, pieces, context)
+        for fused in self._fused:
+            pieces = _through(fused, pieces, context)
         return pieces
 
 
 def timed(pieces: Iterator[T], label: str, tally: Tally) -> Iterator[T]:
-    """Books the time spent in `pieces`, less what earlier stages book meanwhile."""
+    """Books the time spent in `pieces`, less what earlier stages book meanwhile, and warnings."""
 
     def next_piece() -> T | None:
         began = time.perf_counter() - sum(tally.seconds.values())
-        piece = next(pieces, None)
+        with warning_into(tally):
+            piece = next(pieces, None)
         own = time.perf_counter() - sum(tally.seconds.values()) - began
         tally.seconds[label] += own
         return piece
@@ -63,19 +68,19 @@ def timed(pieces: Iterator[T], label: str, tally: Tally) -> Iterator[T]:
     return iter(next_piece, None)  # unlike a generator, it holds no piece while the next is made
 
 
-def _through(link: _Link, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
-    label, kept = str(link.stage), link.kept
-    if not link.is_checked:
-        pieces = _checked(link.stage, pieces)
-    made = timed(filter(len, link.stage.run(pieces, context)), label, context.tally)
-    return made if kept is None else map(partial(Rows.only, names=kept), made)
+def _through(fused: _Fused, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
+    if not fused.is_checked:
+        pieces = _checked(fused.stage, pieces)
+    made = timed(filter(len, fused.stage.run(pieces, context)), fused.label, context.tally)
+    return made if fused.kept is None else map(partial(Rows.only, names=fused.kept), made)
 
 
 def _checked(stage: NativeStage, pieces: Iterator[Rows]) -> Iterator[Rows]:
     """Makes the checks that the recipe could not, because a function hid the schema."""
-    first = None
+    check, is_first = SchemaCheck(), True
     for rows in pieces:
-        if first is None:
-            stage.spec(first := rows.schema)
-        require_same_schema(first, rows.schema, rows.where)
+        if is_first:
+            stage.spec(rows.schema)
+        check(rows)
+        is_first = False
         yield rows

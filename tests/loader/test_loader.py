@@ -14,7 +14,7 @@ import torch
 import feeds
 from feeds.core.tally import Tally
 from feeds.loader import meter
-from feeds.tasks.slabs import Block
+from feeds.tasks.rounds import Round
 from tests.reading import batches
 
 
@@ -207,7 +207,7 @@ def test_a_small_feed_is_read_only_a_few_epochs_ahead():
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_a_closed_loader_lets_go_of_its_slabs_without_the_collector(fails):
+def test_a_closed_loader_lets_go_of_its_blocks_without_the_collector(fails):
     def slow(columns):
         if columns["id"][0] >= 256:
             time.sleep(0.2)  # so that the loader's threads are waiting when it is closed
@@ -215,7 +215,7 @@ def test_a_closed_loader_lets_go_of_its_slabs_without_the_collector(fails):
         return columns
 
     def blocks():
-        return sum(type(thing) is Block for thing in gc.get_objects())
+        return sum(type(thing) is Round for thing in gc.get_objects())
 
     gc.collect()
     before = blocks()

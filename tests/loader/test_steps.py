@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feeds
-from feeds.tasks import slabs
+from feeds.tasks import blocks
 from tests.reading import batches, local_ranks, rows, steps, write_parts
 
 
@@ -26,8 +26,8 @@ def merged(step):
 
 
 @pytest.fixture
-def tiny_slabs(monkeypatch):
-    monkeypatch.setattr(slabs, "BLOCK_BYTES", 24)
+def tiny_rounds(monkeypatch):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 24)
 
 
 @st.composite
@@ -43,7 +43,7 @@ tails = st.sampled_from(["keep", "drop", "pad"])
 
 
 @given(recipes(), st.integers(1, 8), st.integers(1, 8), st.integers(8, 19), tails)
-def test_row_i_goes_to_rank_i_mod_ranks(tiny_slabs, feed, ranks, per_node, size, tail):
+def test_row_i_goes_to_rank_i_mod_ranks(tiny_rounds, feed, ranks, per_node, size, tail):
     order = rows(feed, "id")
     bounds = list(range(0, len(order) + 1, size))
     rest = len(order) % size
@@ -62,7 +62,7 @@ def test_row_i_goes_to_rank_i_mod_ranks(tiny_slabs, feed, ranks, per_node, size,
 
 @given(recipes(), st.integers(1, 4), st.integers(1, 4), tails, st.data())
 def test_resuming_at_any_step_and_world_size_gives_the_rest(
-    tiny_slabs, feed, before, after, tail, data
+    tiny_rounds, feed, before, after, tail, data
 ):
     feed = feed.batch(global_size=8, tail=tail)
     loaders = local_ranks(feed, before)

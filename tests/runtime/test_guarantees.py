@@ -141,7 +141,7 @@ def test_the_order_survives_the_death_of_a_worker_and_of_the_dealer(stored, tmp_
     expected = batches(shuffled.batch(10).repeat(3).loader(local=True))
     with shuffled.map(dies_once).batch(10).repeat(3).loader(prefetch=1) as loader:
         seen = batches(islice(loader, 25))
-        ray.kill(loader._running.server._dealer)
+        ray.kill(loader._running.server.links[0].dealer)
         assert seen + batches(loader) == expected
     assert (tmp_path / "died").exists()
 

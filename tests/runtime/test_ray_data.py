@@ -1,4 +1,4 @@
-"""What feeds/engine/ray_data.py assumes of Ray Data."""
+"""What feeds/runtime/ray/ray_data.py assumes of Ray Data."""
 
 import itertools
 import queue
@@ -31,18 +31,14 @@ def test_yields_stay_apart_and_in_order_across_runs(ray_cluster):
     execution.allow(3)
     while (output := outputs.get(timeout=60)) is not None:
         value = unpack(ray.get(output.ref))
-        seen.append((output.ticket, value and value[:2]))
+        seen.append((output.ticket, value[:2]))
         execution.allow(output.ticket + 4)
-    assert seen == [
-        (item, value)
-        for item in range(20)
-        for value in [None, *((item, p) for p in range(item % 4))]
-    ]
+    assert seen == [(item, (item, part)) for item in range(20) for part in range(item % 4)]
 
 
 def test_only_allowed_tasks_start(ray_cluster):
     outputs = queue.SimpleQueue()
-    execution = Execution(lambda item: iter(()), itertools.count(), {}, outputs.put)
+    execution = Execution(lambda item: iter([item]), itertools.count(), {}, outputs.put)
     execution.allow(2)
     assert [outputs.get(timeout=60).ticket for _ in range(2)] == [0, 1]
     with pytest.raises(queue.Empty):
@@ -58,14 +54,14 @@ def test_a_planning_error_comes_after_the_items_before_it(ray_cluster):
         raise KeyError("no more")
 
     outputs = queue.SimpleQueue()
-    Execution(lambda item: iter(()), items(), {}, outputs.put).allow(5)
+    Execution(lambda item: iter([item]), items(), {}, outputs.put).allow(5)
     assert outputs.get(timeout=60).ticket == 0
     assert isinstance(outputs.get(timeout=60), KeyError)
 
 
 def test_runs_make_no_resource_requests_but_other_datasets_do(ray_cluster):
     outputs = queue.SimpleQueue()
-    execution = Execution(lambda item: iter(()), itertools.count(), {}, outputs.put)
+    execution = Execution(lambda item: iter([item]), itertools.count(), {}, outputs.put)
     execution.allow(1)
     outputs.get(timeout=60)
     assert type(execution._executors[0]._cluster_autoscaler).__name__ == "_NoRequests"

@@ -77,7 +77,7 @@ def test_calls_shrink_when_a_function_grows_its_rows():
         return {"id": columns["id"], "image": np.zeros((sizes[-1], 100_000), np.uint8)}
 
     assert ids(500).shuffle().map(decode).filter(lambda c: c["id"] >= 0).count(local=True) == 500
-    assert sizes == [128, 64, 64, 64, 64, 64, 52]
+    assert sizes == [2, *[32] * 15, 20]  # the first is a trial
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pyarrow as pa
 from feeds.formats.parquet.catalog import Catalog
 from feeds.formats.parquet.columns import PANDAS_INDEX, UnitedColumn, type_name
 from feeds.formats.parquet.file_schema import cell_type
-from feeds.order.pools import HUGE_CHUNK_BYTES
+from feeds.order.layout import HUGE_CHUNK_BYTES
 
 TINY_CHUNK_BYTES = 64 << 10
 MANY_CHUNKS = 1000

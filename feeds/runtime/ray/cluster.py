@@ -37,7 +37,7 @@ class Capacity:
     def most_tasks_ahead(self, needs: Needs) -> int:
         """More than fit at once, because it is waiting tasks that make the autoscaler add nodes."""
         fitting = self.share_of_store // max(needs.nbytes, 1)
-        return max(min(self.slots + max(self.slots // 2, 2), fitting), 2)
+        return max(min(self.slots + self.slots // 2, fitting), self.slots + 2)
 
 
 def connect(address: str | None = None) -> None:
@@ -65,8 +65,8 @@ def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-class Patience:
-    """Breaks the silence of one wait for a task: warns, and fails if it never gets a CPU."""
+class Wait:
+    """Breaks the silence of one wait for rows: warns, and fails if it never gets a CPU."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -96,6 +96,21 @@ class Patience:
             self._warn(
                 f"A feed is waiting for a CPU, and gives up after {self._timeout:g} s. {cause}"
             )
+
+    def check_blocks(self, needs: Needs) -> None:
+        """For blocks that have been made, and that Ray must make again if their node has died."""
+        waited = time.monotonic() - self._began
+        if waited < min(CPU_WARNING_S, self._timeout):
+            return
+        offer = capacity(needs)
+        if offer.slots and waited < min(SILENCE_WARNING_S, self._timeout):
+            return
+        cause = "Its node may have died." if offer.slots else _shortage(offer, needs)
+        if waited > self._timeout:
+            raise FeedError(f"A block of rows did not arrive in {self._timeout:g} s. {cause}")
+        self._warn(
+            f"A feed is waiting for a block of rows, and gives up after {self._timeout:g} s. {cause}"
+        )
 
     def _warn(self, message: str) -> None:
         if not self._warned:

@@ -10,38 +10,53 @@ from ray.data.extensions import ArrowTensorArray
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.base import Dense
 from feeds.columns.rows import Rows
-from feeds.core.tally import Tally
-from feeds.planner.program import Program
-from feeds.planner.scanning import run_on_ray
+from feeds.core.errors import RecipeError
+from feeds.planner.passes import rows_of_window
+from feeds.planner.plan import Plan
+from feeds.planner.runner import Needs, default_timeout
 from feeds.recipe.recipe import Recipe
 from feeds.runtime.ray import cluster
+from feeds.runtime.ray.keeping import keep_a_while
 from feeds.runtime.ray.packing import pack, unpack
-from feeds.tasks.task import Pipeline
+from feeds.runtime.ray.passes import RayRunner
+from feeds.tasks.work import Work
 
 TABLE_BYTES = 32 << 20
+MAX_WINDOW_BYTES = 8 << 30
 
 
 def as_dataset(recipe: Recipe, epoch: int) -> ray.data.Dataset:
     cluster.connect()
-    program = Program(recipe, recipe.default_layout(), run_on_ray)
-    pools = ray.data.from_blocks([pack(pool) for pool in program.pools(epoch)])
-    pools.context.execution_options.preserve_order = True
-    rows: ray.data.Dataset = pools.map_batches(
-        ReadFeed(program.pipeline),
+    plan = Plan(recipe, recipe.default_layout(), RayRunner(default_timeout()))
+    if plan.pools > 1 and plan.window_bytes > MAX_WINDOW_BYTES:
+        raise RecipeError(
+            f"to_ray reads each window in one task, and this feed's take {plan.window_bytes >> 30} "
+            f'GiB. Pass shuffle a window of at most "{MAX_WINDOW_BYTES >> 30}GiB", or use write_parquet.'
+        )
+    windows = ray.data.from_blocks([pack(pools) for pools in plan.windows(epoch)])
+    windows.context.execution_options.preserve_order = True
+    needs = plan.needs
+    if plan.pools > 1:  # so that Ray runs no more of them than fit
+        needs = Needs(
+            {**needs.resources, "memory": max(needs.resources.get("memory", 0), plan.window_bytes)}
+        )
+    rows: ray.data.Dataset = windows.map_batches(
+        ReadFeed(plan.work()),
         batch_size=None,
         batch_format="pyarrow",
-        **cluster.capacity(program.needs).task_options(program.needs),
+        **cluster.capacity(needs).task_options(needs),
     )
     return rows
 
 
 @dataclass(frozen=True)
 class ReadFeed:
-    pipeline: Pipeline
+    work: Work
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        for piece in self.pipeline(unpack(block), Tally()):
+        for piece in rows_of_window(self.work, unpack(block)):
             yield from map(_table, piece.slices_within(TABLE_BYTES))
+        keep_a_while()
 
 
 def _table(rows: Rows) -> pa.Table:
@@ -50,5 +65,7 @@ def _table(rows: Rows) -> pa.Table:
     table = rows_to_arrow(rows)
     for index, (name, column) in enumerate(rows.columns.items()):
         if isinstance(column, Dense) and column.field.shape:
-            table = table.set_column(index, name, ArrowTensorArray.from_numpy(column.array()))
+            values = column.array()
+            values = values.astype("float32") if column.field.dtype == "bfloat16" else values
+            table = table.set_column(index, name, ArrowTensorArray.from_numpy(values))
     return table

@@ -4,110 +4,137 @@ It holds nothing that a rank cannot ask for again, so if it dies the ranks start
 """
 
 import asyncio
+import contextlib
 import itertools
 import pickle
 import time
-from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import ray
 
 from feeds.core.errors import FeedError, RecipeError
 from feeds.order.dealing import Seating
-from feeds.order.pools import Layout
-from feeds.planner.program import Program
-from feeds.recipe.state import Identity
+from feeds.order.layout import Layout
+from feeds.planner.plan import Plan
+from feeds.recipe.identity import Identity
 from feeds.runtime.ray.passes import RayRunner, not_importable
 from feeds.runtime.ray.ray_data import end_all_tasks, tune_for_dealer
-from feeds.runtime.ray.stream import Stream
-from feeds.runtime.server import Delivery, Form, Waiting
-from feeds.tasks.slabs import Key, SlabMaker, as_feed_error
+from feeds.runtime.ray.read import Read
+from feeds.runtime.ray.requests import Dealt, Form, Request, Waiting
+from feeds.runtime.server import Delivery
+from feeds.tasks.rounds import Header, Key, Lost
+from feeds.tasks.work import as_feed_error
 
 POLL_S = 1.0  # how long a rank's request is held before it is told why it waits
 ORPHAN_S = 120.0
 END_TASKS_S = 5.0
 
-
-@dataclass(frozen=True)
-class _Read:
-    form: Form
-    stream: Stream
+_form = lru_cache(8)(pickle.loads)
 
 
 class Dealer:
-    def __init__(self, packed: bytes) -> None:
+    def __init__(self, packed: bytes, number: int) -> None:
+        """`number` tells which of the windows are its own, where a feed has several dealers."""
         tune_for_dealer()
+        self._number = number
         self._refusal: FeedError | None = None
         try:
             self._delivery: Delivery = pickle.loads(packed)
             self._identity = Identity(self._delivery.recipe)
+            self._unseen = set(range(self._delivery.members))  # neither asked for a round, nor left
         except (ImportError, AttributeError) as error:
-            self._refusal = not_importable(error)
-        self._programs: dict[Layout, asyncio.Future[Program]] = {}
-        self._reads: dict[int, _Read] = {}
+            self._refusal, self._unseen = not_importable(error), set()
+        self._plans: dict[Layout, asyncio.Future[Plan]] = {}
+        self._reads: dict[int, Read] = {}
         self._names = itertools.count()
-        self._seen: set[int] = set()  # ranks that have asked for a slab, or have left
         self._present: set[int] = set()
         self._last_call = time.monotonic()
         self._watch: asyncio.Task[None] | None = None
 
     async def join(
-        self, rank: int, data: list[list[str]], recipe: list[str]
+        self, member: int, data: list[list[str]], recipe: list[str]
     ) -> Seating | FeedError:
-        self._present.add(rank)
+        self._present.add(member)
         if self._refusal:
             return self._refusal
-        if difference := self._identity.difference(data, recipe):
+        is_same = (data, recipe) == (self._identity.data, self._identity.recipe)
+        if not is_same and (difference := self._identity.difference(data, recipe)):
             return RecipeError(
-                f"Rank {rank} made its loader from {difference} Make the feed once, outside the "
+                f"Rank {member} made its loader from {difference} Make the feed once, outside the "
                 "training function, and call loader() in the same order on every rank."
             )
         return self._delivery.seating
 
-    async def slab(
-        self, rank: int, form: Form, key: Key, previous: Key | None
-    ) -> list[Any] | Waiting | FeedError:
-        """The references to a slab's blocks, or why there are none yet."""
-        self._last_call = time.monotonic()
-        planning = self._program(form.layout)
+    async def round(self, request: Request) -> Dealt | Waiting | FeedError:
+        """A round's header and references, or why there are none yet."""
+        self._last_call, form, key = time.monotonic(), _form(request.form), request.key
+        if form.seating != self._delivery.seating:  # they would not agree on who gets which rows
+            return FeedError(
+                "The feed's ranks disagree on how many share a node. Start them again."
+            )
+        planning = self._plan(form.layout)
         if not planning.done() and not (await asyncio.wait([planning], timeout=POLL_S))[0]:
             return Waiting(None, started=True)
         if error := planning.exception():
-            self._programs.pop(form.layout, None)
+            self._plans.pop(form.layout, None)
             return as_feed_error(error)
-        stream = self._attach(rank, form, planning.result(), key, previous)
-        await stream.wait_until(lambda: key in stream.shelf.slabs, POLL_S)
-        if found := stream.shelf.slabs.get(key):
-            return found.refs
-        if stream.error:
-            self._detach(rank)  # so that another try starts afresh
-        return stream.error or stream.cause_of_wait()
+        if (read := self._attach(request, form, planning.result())) is None:
+            return Lost("no read holds the rows that follow")
+        if form.dealer_of(key) != self._number:  # it only came to start this dealer's windows
+            return Waiting(None, started=True)
+        if key not in read.kept.rounds:
+            read.changes.notify()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(POLL_S):
+                    await read.changes.until(lambda: read.failure or not read.kept.is_to_come(key))
+        if kept := read.kept.rounds.get(key):
+            return kept.dealt_to(request.rank, form.seating)
+        if read.failure:
+            self._detach(request.member)  # so that another try starts afresh
+            return read.failure
+        return read.cause_of_wait() if read.kept.is_to_come(key) else Lost("they were dropped")
+
+    async def blocks(self, form: bytes, key: Key, numbers: list[int]) -> list[Any] | Lost:
+        """Those of a merged round that the rank was not given, and needs after all."""
+        for read in self._reads.values():
+            if read.form == _form(form) and (kept := read.kept.rounds.get(key)):
+                return [kept.round.blocks[number] for number in numbers]
+        return Lost("they were dropped")
 
     async def lost(self, block: str) -> None:
         """Ends any read that still deals a block which Ray could not bring back."""
         for name, read in list(self._reads.items()):
-            if any(ref.hex() == block for s in read.stream.shelf.slabs.values() for ref in s.refs):
-                self._reads.pop(name).stream.close()
+            if any(ref.hex() == block for k in read.kept.rounds.values() for ref in k.round.blocks):
+                self._reads.pop(name).close()
 
-    async def room(self, stream: int, key: Key) -> bool:
-        """Waits until a task may yield a slab. False if nobody will read it."""
-        if read := self._reads.get(stream):
-            await read.stream.wait_until(lambda: read.stream.has_room_for(key))
-        return stream in self._reads
+    async def claim(self, run: tuple[int, int], ticket: int) -> Any:
+        read = self._reads.get(run[0])
+        return read and read.runs[run[1]].claim(ticket)
+
+    async def report(
+        self, run: tuple[int, int], ticket: int, index: int, header: Header, waits: bool
+    ) -> bool:
+        read = self._reads.get(run[0])
+        return bool(read and await read.runs[run[1]].report(ticket, index, header, waits))
+
+    async def never(self) -> None:
+        """The call fails when the dealer ends, which tells a worker that the feed has."""
+        await asyncio.Event().wait()
 
     async def rows(self, layout: Layout, epoch: int) -> int | FeedError:
         try:
-            program = await self._program(layout)
-            return int((await asyncio.to_thread(program.pool_rows, epoch)).sum())
+            plan = await self._plan(layout)
+            return int((await asyncio.to_thread(plan.rows, epoch)).sum())
         except Exception as error:
             return as_feed_error(error)
 
-    async def leave(self, rank: int) -> bool:
-        """Whether that was the last rank. If so no task is left, and it must end the dealer."""
-        self._present.discard(rank)
-        self._seen.add(rank)
+    async def leave(self, member: int) -> bool:
+        """Whether that was the last one. If so no task is left, and it must end the dealer."""
+        self._present.discard(member)
+        self._unseen.discard(member)
         if self._present:
-            self._detach(rank)
+            self._detach(member)
             self._watch = self._watch or asyncio.create_task(self._end_once_orphaned())
             return False
         # Should that rank die first, a latecomer must not wait on reads that have ended.
@@ -115,47 +142,49 @@ class Dealer:
         await asyncio.to_thread(end_all_tasks, END_TASKS_S)
         return True
 
-    def _program(self, layout: Layout) -> "asyncio.Future[Program]":
-        if layout not in self._programs:
-            self._programs[layout] = asyncio.ensure_future(asyncio.to_thread(self._plan, layout))
-        return self._programs[layout]
+    def _plan(self, layout: Layout) -> "asyncio.Future[Plan]":
+        if layout not in self._plans:
+            self._plans[layout] = asyncio.ensure_future(asyncio.to_thread(self._planned, layout))
+        return self._plans[layout]
 
-    def _plan(self, layout: Layout) -> Program:
-        program = Program(self._delivery.recipe, layout, RayRunner(self._delivery.timeout))
-        _ = program.needs  # takes any counting pass here, off the event loop
-        return program
+    def _planned(self, layout: Layout) -> Plan:
+        plan = Plan(self._delivery.recipe, layout, RayRunner(self._delivery.timeout))
+        _ = plan.needs  # takes any counting pass here, off the event loop
+        return plan
 
-    def _attach(
-        self, rank: int, form: Form, program: Program, key: Key, previous: Key | None
-    ) -> Stream:
-        """The stream that will give the rank its slab: a new one if it is too far behind."""
-        self._seen.add(rank)
-        usable = [
-            read.stream
-            for read in self._reads.values()
-            if read.form == form and read.stream.shelf.can_serve(key, previous)
-        ]
-        stream = max(usable, key=lambda one: len(one.shelf.places), default=None)
-        if stream is None:
-            name, delivery = next(self._names), self._delivery
-            maker = SlabMaker.of(
-                delivery.recipe, program.pipeline, form.seating, delivery.options.expand_late
-            )
-            stream = Stream(name, program, maker, key, delivery)
-            self._reads[name] = _Read(form, stream)
-        stream.ask(rank, key)
-        self._detach(rank, but=stream)
-        # Ranks on other streams may be about to follow, as after load_state_dict.
-        awaited = set(range(self._delivery.members)) - self._seen | self._present
-        stream.shelf.tidy(awaited - stream.shelf.places.keys(), stream.bytes_behind)
-        return stream
+    def _attach(self, request: Request, form: Form, plan: Plan) -> Read | None:
+        """The read that will give the rank its round: a new one if it is too far behind."""
+        member, _, _, origin, key = request
+        self._unseen.discard(member)
 
-    def _detach(self, rank: int, but: Stream | None = None) -> None:
+        def serves(read: Read) -> bool:
+            if read.form != form or key in read.kept.rounds:
+                return read.form == form
+            is_on_it = read.kept.places.get(member, (None,))[0] == origin
+            return (is_on_it or key in (read.origin, read.kept.lead)) and read.kept.is_to_come(key)
+
+        usable = filter(serves, self._reads.values())
+        if (read := max(usable, key=lambda one: len(one.kept.places), default=None)) is None:
+            if key.offset:
+                return None
+            name = next(self._names)
+            self._reads[name] = read = Read(name, plan, form, self._delivery, self._number, key)
+        read.kept.ask(member, origin, key)
+        self._detach(member, but=read)
+        # Ranks on other reads may be about to follow, as after load_state_dict.
+        is_whole = len(read.kept.places) == len(self._present) and not self._unseen
+        awaited = () if is_whole else (self._unseen | self._present) - read.kept.places.keys()
+        # A rank on one of several nodes may come back for a block of the rounds that it still uses.
+        spare = 0 if form.seating.nodes == 1 or plan.pools == 1 else 2 if form.dealers == 1 else 1
+        read.kept.tidy(awaited, read.bytes_behind, spare)
+        return read
+
+    def _detach(self, member: int, but: Read | None = None) -> None:
         for name, read in list(self._reads.items()):
-            if read.stream is not but:
-                read.stream.shelf.places.pop(rank, None)
-                if not read.stream.shelf.places:
-                    self._reads.pop(name).stream.close()
+            if read is not but:
+                read.kept.places.pop(member, None)
+                if not read.kept.places:
+                    self._reads.pop(name).close()
 
     async def _end_once_orphaned(self) -> None:
         """Some rank has left. If the others fall silent they may have died, and cannot say so."""

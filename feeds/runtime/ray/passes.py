@@ -1,5 +1,6 @@
 """One pass over data on Ray Data, driven from this process."""
 
+import itertools
 import queue
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -9,52 +10,68 @@ from typing import Any, TypeVar
 
 import ray
 
+from feeds.columns.rows import Rows
 from feeds.core.errors import FeedError, RecipeError
-from feeds.planner.runner import Needs
+from feeds.planner.runner import Needs, Runner
 from feeds.runtime.ray import cluster
+from feeds.runtime.ray.keeping import keep_a_while
 from feeds.runtime.ray.packing import unpack
-from feeds.runtime.ray.ray_data import Execution, Output
-from feeds.tasks.slabs import as_feed_error
+from feeds.runtime.ray.ray_data import Execution, Output, TooManyTries
+from feeds.tasks.pools import Pool
+from feeds.tasks.rounds import Lost, Round
+from feeds.tasks.work import Work, as_feed_error, merged_rounds
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class RayRunner:
+class RayRunner(Runner):
     timeout: float
 
     def __call__(self, work: Callable[[Any], T], items: Iterable[Any], needs: Needs) -> Iterator[T]:
+        for (ref,) in self._outputs(partial(_caught, work), items, needs):
+            yield _opened(ref)
+
+    def rounds(self, work: Work, pools: list[Pool], needs: Needs) -> Iterator[Round]:
+        """The blocks stay in the object store."""
+        of_pools = self._outputs(partial(_headers_and_blocks, work), pools, needs)
+        return merged_rounds([iter(list(_rounds(refs))) for refs in of_pools])
+
+    def _outputs(
+        self, work: Callable[[Any], Iterator[Any]], items: Iterable[Any], needs: Needs
+    ) -> Iterator[list[Any]]:
+        """For each task, the references to what it yields."""
         cluster.connect()
         offer = cluster.capacity(needs)
         outputs: queue.SimpleQueue[Output | BaseException | None] = queue.SimpleQueue()
-        options = offer.task_options(needs)
-        execution = Execution(partial(_caught, work), iter(items), options, outputs.put)
+        task = partial(_counted, work)
+        execution = Execution(task, iter(items), offer.task_options(needs), outputs.put)
         try:
-            done = 0
-            while True:
+            for done in itertools.count():
                 if done % 16 == 15:
                     offer = cluster.capacity(needs)
                 execution.allow(done + offer.most_tasks_ahead(needs))
                 if self._next(outputs, needs, started=False) is None:
                     return
-                output = self._next(outputs, needs, started=True)
-                assert output is not None
-                if isinstance(result := unpack(ray.get(output.ref)), FeedError):
-                    raise result
-                done += 1
-                yield result
+                next_ref = partial(self._ref, outputs, needs)
+                yield [next_ref() for _ in range(_opened(next_ref()))]
         finally:
             execution.close()
+
+    def _ref(self, outputs: "queue.SimpleQueue[Any]", needs: Needs) -> Any:
+        output = self._next(outputs, needs, started=True)
+        assert output
+        return output.ref
 
     def _next(
         self, outputs: "queue.SimpleQueue[Any]", needs: Needs, *, started: bool
     ) -> Output | None:
-        patience = cluster.Patience(self.timeout)
+        wait = cluster.Wait(self.timeout)
         while True:
             try:
                 output: Output | BaseException | None = outputs.get(timeout=0.5)
             except queue.Empty:
-                patience.check(needs, started=started)
+                wait.check(needs, started=started)
                 continue
             if isinstance(output, BaseException):
                 raise task_failure(output) from None
@@ -63,10 +80,10 @@ class RayRunner:
 
 def task_failure(error: BaseException) -> FeedError:
     """What to tell the user when Ray Data gives up."""
-    if isinstance(error, ray.exceptions.WorkerCrashedError | ray.exceptions.OutOfMemoryError):
+    if isinstance(error, TooManyTries) or "TooManyTries" in str(error):
         return FeedError(
             "A read task's process died on every try. A function may crash it, or a pool may not "
-            f"fit in memory: try a smaller shuffle window, or memory= on map. Ray says: {error}"
+            "fit in memory: try smaller chunks, or memory= or batch_size= on map."
         )
     # Ray passes on a failure to unpickle a task only as text.
     if missing := re.search(r"No module named '.+?'|Can't get attribute '.+?'", str(error)):
@@ -81,8 +98,41 @@ def not_importable(reason: object) -> FeedError:
     )
 
 
+def load_blocks(refs: list[Any]) -> list[Rows]:
+    try:
+        return [unpack(block) for block in ray.get(refs)]
+    except ray.exceptions.RayError as error:
+        raise Lost(str(error)) from None
+
+
+def _opened(ref: Any) -> Any:
+    if isinstance(value := unpack(ray.get(ref)), FeedError):
+        raise value
+    return value
+
+
+def _counted(work: Callable[[Any], Iterator[Any]], item: Any) -> Iterator[Any]:
+    """None, to say that the task has started; then the number of values, and those."""
+    yield None
+    values = list(work(item))
+    keep_a_while()
+    yield from (len(values), *values)
+
+
 def _caught(work: Callable[[Any], T], item: Any) -> Iterator[T | FeedError]:
     try:
         yield work(item)
     except Exception as error:
         yield as_feed_error(error)
+
+
+def _headers_and_blocks(work: Work, pool: Pool) -> Iterator[Any]:
+    rounds = list(work.of_pool(pool))
+    yield [one.header for one in rounds]
+    yield from (block for one in rounds for block in one.blocks)
+
+
+def _rounds(refs: list[Any]) -> Iterator[Round]:
+    blocks = iter(refs[1:])
+    for header in _opened(refs[0]):
+        yield Round(header, list(itertools.islice(blocks, header.blocks)), load_blocks)

@@ -8,13 +8,16 @@ tests/engine/test_ray_data.py and test_closing.py hold each assumption:
   paused task keeps its CPU from any other feed.
 - `_consumer_idling` would start tasks against the policy whenever the output has been collected.
 - A run that makes no resource requests of its own leaves scaling to its waiting tasks.
-- A run that ends early cancels each task through `OpTask._cancel`, and waits for none.
+- A run that ends early cancels its tasks, and waits for none.
+- A task can tell how often it has been tried.
+
+It changes only executors of its own. `tune_for_dealer` goes further, and feeds works without it.
 """
 
+import contextlib
 import logging
 import queue
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,25 +27,26 @@ import pyarrow as pa
 import ray
 import ray.data
 from ray.data import DataContext, ExecutionResources
-from ray.data._internal.cluster_autoscaler import ClusterAutoscaler, create_cluster_autoscaler
+from ray.data._internal.cluster_autoscaler import ClusterAutoscaler
 from ray.data._internal.execution import streaming_executor, streaming_executor_state
 from ray.data._internal.execution.backpressure_policy import (
     ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
     BackpressurePolicy,
 )
-from ray.data._internal.execution.interfaces.physical_operator import OpTask
 
+from feeds.core.errors import FeedError
 from feeds.runtime.ray.packing import pack, unpack
 
 THREAD = "feeds-execution"
 DATASET = "feeds_run"
-DEALER_POLL_S = 0.04  # for finished blocks; Ray Data's default is 0.1
+DEALER_POLL_S = 0.03  # for finished blocks; Ray Data's default is 0.1
 IDLE_POLL_S = 0.25
 MAX_TASK_RETRIES = 8
 MIN_RUN_ITEMS = 8
 MAX_RUN_ITEMS = 256
 MAX_RUN_BYTES = 32 << 20
 
+_lock = threading.Lock()
 _gates: dict[str, "_Gate"] = {}
 _executions: "weakref.WeakSet[Execution]" = weakref.WeakSet()
 _cancelled: set[Any] = set()  # a reference for each task, ready once it has ended
@@ -50,11 +54,10 @@ _cancelled: set[Any] = set()  # a reference for each task, ready once it has end
 
 @dataclass(frozen=True)
 class Output:
-    """A value that a task yielded. The first of each task is None, and says that it has started."""
+    """A value that a task yielded."""
 
     ticket: int  # the position of the task's item
     ref: Any
-    nbytes: int
 
 
 class Execution:
@@ -78,7 +81,9 @@ class Execution:
         self._executors: list[Any] = []
         self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
         self._runs = queue.SimpleQueue()
-        _executions.add(self)
+        with _lock:
+            _executions.add(self)
+        _quieten_own_runs()
         for target in (self._start_runs, self._collect):
             threading.Thread(target=target, name=THREAD, daemon=True).start()
 
@@ -89,14 +94,15 @@ class Execution:
                 self._allowed = tickets
                 self._changed.notify_all()
 
-    def close(self, *, force: bool = False) -> None:
-        """Interrupts the tasks, or with `force` ends their processes."""
+    def close(self) -> None:
+        """Interrupts the tasks."""
         with self._changed:
             self._closed = True
             executors = list(self._executors)
             self._changed.notify_all()
         for executor in executors:
-            executor.shutdown(force=force)  # waits for any other thread that is doing the same
+            _note_cancelled(executor.running_tasks())
+            executor.shutdown(force=False)  # waits for any other thread that is doing the same
             self._forget(executor)
 
     def _forget(self, executor: Any) -> None:
@@ -132,11 +138,9 @@ class Execution:
             _Task(self._work),
             batch_size=None,
             batch_format="pyarrow",
-            max_retries=MAX_TASK_RETRIES,
             **self._options,
         )
-        executor = dataset._create_executor()
-        executor._consumer_idling = lambda: False
+        executor = _Executor(dataset.context, dataset.get_dataset_id())
         _gates[gate] = lambda task, timeout: self._admits(first + task, timeout)
         try:
             bundles = dataset._build_bundle_iterator(executor)
@@ -155,7 +159,8 @@ class Execution:
                 for bundle in bundles:
                     for ref, about in zip(bundle.block_refs, bundle.metadata, strict=True):
                         ticket = first + about.exec_stats.task_idx
-                        self._deliver(Output(ticket, ref, about.size_bytes))
+                        if about.num_rows:  # a task that yields nothing leaves an empty block
+                            self._deliver(Output(ticket, ref))
                 self._forget(executor)
             outcome = run
         except Exception as error:
@@ -167,11 +172,13 @@ class Execution:
 def tune_for_dealer() -> None:
     """Changes settings of the whole process, so call it only in one of ours."""
     streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = DEALER_POLL_S
+    # Ray's own would start an actor, which nothing here needs.
+    vars(streaming_executor)["create_cluster_autoscaler"] = lambda *_, **__: _NoRequests()
+    logging.getLogger("ray.data").setLevel(logging.INFO)  # its debug log costs more than a task
     # Ray Data calls ray.get on threads of its own, which Ray takes for the event loop.
     logging.getLogger("ray._private.worker").addFilter(
         lambda record: "blocking ray.get" not in record.getMessage()
     )
-    OpTask._cancel = _cancel_and_note  # type: ignore[method-assign]
 
 
 def end_all_tasks(timeout: float) -> None:
@@ -180,42 +187,36 @@ def end_all_tasks(timeout: float) -> None:
     Ray kills a task whose owner has died, but keeps its arguments in the object store for as long
     as the node lives: https://github.com/ray-project/ray/issues/64627
     """
-    for execution in list(_executions):
-        execution.close(force=True)
-    running = _still_running()
+    with _lock:
+        executions = list(_executions)
+    for execution in executions:
+        execution.close()
+    running = _note_cancelled([])
     for task in running:  # one that was only interrupted may be deep in a call
         ray.cancel(task, force=True)
     if running:
         ray.wait(running, num_returns=len(running), timeout=timeout, fetch_local=False)
 
 
-_cancel = OpTask._cancel
-
-
-def _cancel_and_note(self: Any, force: bool) -> None:
-    _still_running()
-    _cancelled.add(self.get_waitable().completed())
-    _cancel(self, force)
-
-
-def _still_running() -> list[Any]:
-    """The cancelled tasks that have not ended. It forgets the others."""
-    if not (tasks := list(_cancelled)):
-        return []
-    ended, running = ray.wait(tasks, num_returns=len(tasks), timeout=0, fetch_local=False)
-    _cancelled.difference_update(ended)
-    return running
+def _note_cancelled(tasks: list[Any]) -> list[Any]:
+    """All the cancelled tasks that have not ended. It forgets the others."""
+    with _lock:
+        if known := [*_cancelled, *set(tasks) - _cancelled]:
+            _, known = ray.wait(known, num_returns=len(known), timeout=0, fetch_local=False)
+        _cancelled.clear()
+        _cancelled.update(known)
+    return known
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Drops Ray Data's notes on the start and end of each run. Failures are raised anyway."""
+    """Drops Ray Data's notes on the start and end of our runs. Failures are raised anyway."""
     return record.threadName != THREAD and f"{DATASET}_" not in record.getMessage()
 
 
-for _module in ("progress", "logging", "execution.streaming_executor"):
-    logging.getLogger(f"ray.data._internal.{_module}").addFilter(_is_worth_logging)
-# Only this argument can limit retries, which are endless by default.
-warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated", module=__name__)
+def _quieten_own_runs() -> None:
+    for module in ("progress", "logging", "execution.streaming_executor"):
+        logging.getLogger(f"ray.data._internal.{module}").addFilter(_is_worth_logging)
+
 
 _Gate = Callable[[int, float], bool]
 
@@ -247,13 +248,30 @@ class _NoRequests(ClusterAutoscaler):
         return ExecutionResources(cpu=1, object_store_memory=1)  # only shown, never enforced
 
 
-def _cluster_autoscaler(topology: Any, manager: Any, context: DataContext, **others: Any) -> Any:
-    if context.get_config("feeds.gate") is not None:
+class _Executor(streaming_executor.StreamingExecutor):
+    @property
+    def _cluster_autoscaler(self) -> ClusterAutoscaler:
         return _NoRequests()
-    return create_cluster_autoscaler(topology, manager, context, **others)
+
+    @_cluster_autoscaler.setter
+    def _cluster_autoscaler(self, rays_own: ClusterAutoscaler) -> None:
+        rays_own.on_executor_shutdown()
+
+    def _consumer_idling(self) -> bool:
+        return False
+
+    def running_tasks(self) -> list[Any]:
+        """A reference for each, which is ready once it has ended."""
+        with contextlib.suppress(RuntimeError):  # its thread has changed a dict meanwhile
+            tasks: list[Any] = [
+                task for op in self._topology or () for task in op.get_active_tasks()
+            ]
+            return [task.get_waitable().completed() for task in tasks]
+        return self.running_tasks()
 
 
-streaming_executor.create_cluster_autoscaler = _cluster_autoscaler  # type: ignore[attr-defined, assignment]
+class TooManyTries(FeedError):
+    """Ray Data tries a task again for ever, if its process dies."""
 
 
 @dataclass(frozen=True)
@@ -261,7 +279,9 @@ class _Task:
     work: Callable[[Any], Iterator[Any]]
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        yield pack(None)
+        worker: Any = ray._private.worker.global_worker
+        if worker.core_worker.get_current_task_attempt_number() > MAX_TASK_RETRIES:
+            raise TooManyTries
         yield from map(pack, self.work(unpack(block)))
 
 

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,8 @@ import feeds
 from feeds import DataError, RecipeError
 from feeds.core.errors import StorageError
 from feeds.formats.parquet import writer as sink
-from feeds.planner.scanning import RecipeScan
+from feeds.planner import scanning
+from feeds.planner.runner import HERE
 from feeds.storage.local import LocalStore
 from tests.parquet_files import source_of, stored, write
 
@@ -99,13 +101,14 @@ def test_an_interrupted_write_is_never_read_and_can_be_redone(tmp_path, gcs, rem
 def test_tasks_that_run_twice_or_late_add_no_rows(tmp_path):
     late = []
 
-    class Retrying(RecipeScan):
-        def map(self, job, doing):
-            list(super().map(job, doing))
-            late.append(super().map(job, doing))
-            return super().map(job, doing)
+    once = scanning.scan(numbers()._recipe, HERE)
 
-    scan = Retrying(numbers()._recipe, local=True)
+    def retrying(job, doing):
+        list(once.map(job, doing))
+        late.append(once.map(job, doing))
+        return once.map(job, doing)
+
+    scan = replace(once, map=retrying)
     sink.write_parquet(scan, tmp_path, overwrite=False, storage_options=None)
     assert pq.read_table(tmp_path).num_rows == 1000
     assert list(late[0])

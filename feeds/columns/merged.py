@@ -1,0 +1,78 @@
+"""Rows of several pools, merged only in the copy that a batch takes anyway."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from feeds.columns.base import Column, Dense, Device, Index, Permutation, scatter_rows
+from feeds.columns.derived import Derived
+from feeds.columns.memory import empty
+from feeds.columns.pieces import Pieces
+from feeds.columns.rows import Rows, joined_rows, permute
+from feeds.columns.windows import Windows
+from feeds.core.schema import Field
+from feeds.order.arrays import Array, offsets_of
+
+
+def merge_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
+    """`permute_rows`, for rows that only become tensors."""
+    return joined_rows(parts, lambda columns: _merged(columns, order))
+
+
+def _merged(parts: Sequence[Column], order: Permutation) -> Column:
+    first = parts[0]
+    if not all(first.joins(part) for part in parts) or first.field.is_ragged:
+        return permute(parts, order)
+    if isinstance(first, Derived):
+        inputs = zip(*(part.inputs for part in parts if isinstance(part, Derived)), strict=True)
+        return replace(first, inputs=tuple(_merged(same, order) for same in inputs))
+    if isinstance(first, Dense | Windows | Pieces):
+        return Merged(tuple(parts), order)
+    return permute(parts, order)
+
+
+@dataclass(frozen=True, eq=False)
+class Merged(Column):
+    parts: tuple[Column, ...]  # of one kind and one fixed shape
+    order: Permutation
+
+    @property
+    def field(self) -> Field:
+        return self.parts[0].field
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)
+
+    def __len__(self) -> int:
+        return len(self.order.destinations)
+
+    def take(self, index: Index) -> Column:
+        return permute(self.parts, self.order).take(index)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Dense:
+        return Dense.concat([Dense(part.array()) for part in parts])
+
+    def array(self, *, copy: bool = False) -> Array:
+        shape = (len(self), *(size or 0 for size in self.field.shape))
+        out, start = empty(shape, np.dtype(self.field.dtype)), 0
+        for part in self.parts:
+            scatter_rows(
+                out, self.order.destinations[start : (start := start + len(part))], part.array()
+            )
+        return out
+
+    def on_device(self, device: Device) -> Any:
+        if isinstance(self.parts[0], Dense):
+            return device.upload(self.array())
+        bounds = offsets_of(np.array([len(part) for part in self.parts])).tolist()
+        places, out = device.upload(self.order.destinations), None
+        for part, start, stop in zip(self.parts, bounds, bounds[1:], strict=False):
+            # Every torch kernel can move signed integers.
+            bits = device.view(made := part.on_device(device), f"int{8 * min(made.itemsize, 8)}")
+            out = bits.new_empty((len(self), *bits.shape[1:])) if out is None else out
+            out[places[start:stop]] = bits
+        return device.view(out, self.field.dtype)

@@ -1,0 +1,141 @@
+"""How large windows, pools and calls are by default."""
+
+from dataclasses import dataclass
+
+from feeds.order.arrays import Array
+
+# Defaults only: a state records what they resolved to, so tuning them breaks no checkpoint.
+WINDOW_CHUNKS = 256
+MIN_WINDOW_BYTES = 64 << 20
+MAX_WINDOW_BYTES = 2 << 30
+GROWING_WINDOW_BYTES = 256 << 20  # where a function before the shuffle may make rows larger
+MIN_CHUNKS = 4
+
+POOL_BYTES = 64 << 20
+POOL_ROWS = 500_000
+MAX_POOL_BYTES = 512 << 20
+MAX_POOLS = 32  # in a window, unless they would pass MAX_POOL_BYTES
+POOLS_BEFORE_GROWING = 4096  # large data goes to many ranks, whose dealer needs long tasks
+ORDERED_BYTES = 32 << 20
+PARALLEL_POOLS = 16  # so that a slow function runs in parallel on small data too
+MIN_PARALLEL_ROWS = 256
+
+HUGE_CHUNK_BYTES = 256 << 20
+SECTION_BYTES = 128 << 20
+
+CALL_BYTES = 4 << 20
+MAX_CALL_ROWS = 16_384
+SLICES = 256
+MIN_SLICE_ROWS, MAX_SLICE_ROWS = 128, 4096
+
+ORDER = 2  # the algorithm of new runs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """The resolved defaults that shape the order."""
+
+    window_rows: int  # stored rows in a window, before rounding to chunks
+    pools: int = 1  # in a window
+    section_rows: int = 0  # a pool with a huge chunk goes through the stages in such parts
+    call_rows: int  # the most rows in one call of a user's function
+    slice_rows: int  # the most rows in a slice, unless a stage needs its neighbours
+    order: int = ORDER  # in order 1 a window is one pool, which goes through all stages at once
+    parts: tuple["Layout", ...] = ()  # those of the feeds in a mix
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What the defaults go by: a source's chunks, and the widest row that the stages make."""
+
+    rows: Array  # (chunks,)
+    nbytes: Array  # (chunks,)
+    widest_row: int
+
+    @property
+    def total_rows(self) -> int:
+        return max(int(self.rows.sum()), 1)
+
+    @property
+    def total_bytes(self) -> int:
+        return max(int(self.nbytes.sum()), 1)
+
+    @property
+    def row_bytes(self) -> int:
+        return max(self.total_bytes // self.total_rows, 1)
+
+    @property
+    def chunks(self) -> int:
+        return max(len(self.rows), 1)
+
+    @property
+    def growth(self) -> int:
+        """How many times their least size the pools of this much data are."""
+        wanted = self.total_bytes // (POOLS_BEFORE_GROWING * POOL_BYTES)
+        return max(min(wanted, MAX_POOL_BYTES // POOL_BYTES), 1)
+
+    def rows_within(self, nbytes: int) -> int:
+        """A window that cuts the data into the fewest equal ones of at most this size."""
+        return self._rows_of_windows(-(-self.total_bytes // nbytes))
+
+    def default_window(self, *, may_grow: bool) -> int:
+        most_bytes = GROWING_WINDOW_BYTES if may_grow else MAX_WINDOW_BYTES
+        wanted = max(WINDOW_CHUNKS * self.total_bytes // self.chunks, MIN_WINDOW_BYTES)
+        return min(self._rows_of_windows(self.total_bytes // wanted), self.rows_within(most_bytes))
+
+    def one_pool(self) -> int:
+        return max(min(POOL_BYTES // self.row_bytes, POOL_ROWS), 1)
+
+    def has_huge_chunk(self) -> bool:
+        return int(self.nbytes.max(initial=0)) > HUGE_CHUNK_BYTES
+
+    def _rows_of_windows(self, windows: int) -> int:
+        return max(max(self.chunks // max(windows, 1), 1) * self.total_rows // self.chunks, 1)
+
+
+def ordered_layout(sizes: Sizes) -> Layout:
+    spread = max(sizes.total_rows // PARALLEL_POOLS, MIN_PARALLEL_ROWS)
+    rows = max(min(sizes.growth * ORDERED_BYTES // sizes.row_bytes, spread), 1)
+    return _layout(sizes, rows, 1, rows if sizes.has_huge_chunk() else 0)
+
+
+def shuffled_layout(sizes: Sizes, window: int, *, is_one_pool: bool, is_costly: bool) -> Layout:
+    """For a window of that many rows. `is_costly` says that a function comes before the shuffle."""
+    chunk_bytes = -(-sizes.total_rows // sizes.chunks) * sizes.row_bytes
+    least = min(MIN_CHUNKS, MAX_POOL_BYTES // chunk_bytes) * sizes.total_rows // sizes.chunks
+    rows = max(window, least)
+    if sizes.has_huge_chunk() and (is_one_pool or window < 2 * int(sizes.rows.max())):
+        return _layout(sizes, rows, 1, window)
+    held = min(rows, sizes.total_rows)
+    nbytes = held * sizes.row_bytes
+    pools = max(-(-nbytes // POOL_BYTES), -(-held // POOL_ROWS)) // sizes.growth
+    if is_costly:
+        pools = max(pools, min(held // MIN_PARALLEL_ROWS, PARALLEL_POOLS))
+    pools = max(min(pools, MAX_POOLS), -(-nbytes // MAX_POOL_BYTES), 1)
+    return _layout(sizes, rows, 1 if is_one_pool else pools, 0)
+
+
+def mixed_layout(parts: tuple[Layout, ...], widest_row: int) -> Layout:
+    calls = min(_call_rows(widest_row), *(part.call_rows for part in parts))
+    return Layout(
+        window_rows=sum(part.window_rows for part in parts),
+        call_rows=calls,
+        slice_rows=min(max(part.slice_rows for part in parts), calls),
+        parts=parts,
+    )
+
+
+def _layout(sizes: Sizes, rows: int, pools: int, section: int) -> Layout:
+    calls = _call_rows(max(sizes.row_bytes, sizes.widest_row))
+    share = 1 << max(sizes.total_rows // SLICES, MIN_SLICE_ROWS).bit_length() - 1
+    return Layout(
+        window_rows=rows,
+        pools=pools,
+        section_rows=section and max(section, SECTION_BYTES // sizes.row_bytes),
+        call_rows=calls,
+        slice_rows=min(share, MAX_SLICE_ROWS, calls),
+    )
+
+
+def _call_rows(row_bytes: int) -> int:
+    return max(min(CALL_BYTES // max(row_bytes, 1), MAX_CALL_ROWS), 1)

@@ -1,0 +1,77 @@
+"""A window's order: its shuffled pools, merged in proportion to their rows.
+
+Row p of a pool of n rows stands at (p + 1/2) / n. That is cut down to a whole tick, of which there
+are so many that a pool has at most one row in each. Within a tick the pools take turns from a
+random one on, so that the turns keep time with no batch size. Saved states rely on all of this.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from feeds.order.arrays import Array
+from feeds.order.split import mixed
+
+MIN_TICKS = 4096  # rounds end at multiples of 1/4096, and so between ticks
+
+
+def round_bounds(rows: int, rounds: int) -> Array:
+    """Where a pool is cut so that each round is a run of the window's order, (rounds + 1,)."""
+    return _rows_before_tick(rows, np.arange(rounds + 1) * MIN_TICKS // rounds, MIN_TICKS)
+
+
+@dataclass(frozen=True, eq=False)
+class Merge:
+    sizes: Array  # (pools,): the rows that each pool gave
+
+    @cached_property
+    def _ticks(self) -> int:
+        return max(1 << (int(self.sizes.max()) - 1).bit_length(), MIN_TICKS)
+
+    def taken(self, positions: Array) -> Array:
+        """The rows of each pool that come before each position, (positions, pools)."""
+        pools, ticks, total = len(self.sizes), self._ticks, max(int(self.sizes.sum()), 1)
+        guess = (positions * (ticks / total)).astype(np.int64)
+        doubt = pools * ticks // total + 2
+        low, high = np.maximum(guess - doubt, 0), np.minimum(guess + doubt, ticks)
+        while (low < high).any():  # for the last tick that starts at the position, or before it
+            middle = (low + high + 1) // 2
+            is_early = self._before(middle).sum(axis=1) <= positions
+            low, high = np.where(is_early, middle, low), np.where(is_early, high, middle - 1)
+        before = self._before(low)
+        lines = np.arange(len(positions))[:, None]
+        turns = (np.arange(pools) - self._rotations(low)[:, None]) % pools  # the pool at each turn
+        has_row = (self._before(np.minimum(low + 1, ticks)) - before)[lines, turns]
+        rest = positions - before.sum(axis=1)
+        before[lines, turns] += has_row * (has_row.cumsum(axis=1) <= rest[:, None])
+        return before
+
+    def destinations(self, firsts: Array, stops: Array) -> Array:
+        """Where rows `firsts[j]` to `stops[j]` of each pool j stand among them all, pool by pool."""
+        pools, runs = len(self.sizes), []
+        for pool in np.flatnonzero(stops > firsts).tolist():
+            halves = np.arange(2 * firsts[pool] + 1, 2 * stops[pool], 2) * (self._ticks // 2)
+            runs.append((pool, halves // int(self.sizes[pool])))
+        low, high = min(t[0] for _, t in runs), max(t[-1] for _, t in runs)
+        rotations = self._rotations(np.arange(low, high + 1))
+        turns = np.arange(2 * pools) % pools
+        keys = np.concatenate([(t - low) * pools + turns[j:][rotations[t - low]] for j, t in runs])
+        is_used = np.zeros((high + 1 - low) * pools, bool)
+        is_used[keys] = True
+        places = np.empty(len(is_used), np.int64)
+        places[np.flatnonzero(is_used)] = np.arange(len(keys))
+        found: Array = places[keys]
+        return found
+
+    def _before(self, ticks: Array) -> Array:
+        return _rows_before_tick(self.sizes, ticks[:, None], self._ticks)
+
+    def _rotations(self, ticks: Array) -> Array:
+        spread = mixed(ticks.astype(np.uint64)) >> np.uint64(32)
+        return (spread * np.uint64(len(self.sizes)) >> np.uint64(32)).astype(np.int64)
+
+
+def _rows_before_tick(rows: Array | int, tick: Array, ticks: int) -> Array:
+    before: Array = (2 * rows * tick + ticks - 1) // (2 * ticks)
+    return before

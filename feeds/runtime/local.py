@@ -1,0 +1,188 @@
+"""The tasks of a loader in its own process, without Ray."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from feeds.columns.base import Index
+from feeds.columns.rows import Rows, concat_rows
+from feeds.core.tally import Tally
+from feeds.core.warning import warn
+from feeds.order.dealing import Seating
+from feeds.order.layout import Layout
+from feeds.planner.plan import Plan
+from feeds.planner.runner import HERE
+from feeds.runtime.server import Delivery, Server, Stopped
+from feeds.tasks.chain import Chain
+from feeds.tasks.pools import Pool
+from feeds.tasks.rounds import Key, Round
+from feeds.tasks.slices import Slicer, Slices
+from feeds.tasks.work import Work, merged_rounds
+
+READERS = 2  # threads; decoding and shuffling leave the GIL
+TASK_SECONDS = 0.05  # of slices in one round
+
+
+class LocalServer(Server):
+    def __init__(self, delivery: Delivery, *, reads_ahead: bool = True) -> None:
+        """Without `reads_ahead`, all work is done on the calling thread, and only when asked for."""
+        self._delivery, self._reads_ahead = delivery, reads_ahead
+        self._plans: dict[Layout, Plan] = {}
+
+    def seating(self, stop: threading.Event) -> Seating:
+        return self._delivery.seating
+
+    def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Round]:
+        plan, delivery = self._plan(layout), self._delivery
+        work = plan.work(delivery.seating, expand_late=delivery.options.expand_late)
+        read = _Read(plan, work, stop, self._reads_ahead)
+        rounds: Iterator[Round] | None = None
+
+        def next_round(key: Key) -> Round:
+            nonlocal rounds
+            rounds = rounds or read.of_window(key)
+            if (one := next(rounds)).header.ends_window:
+                rounds = None
+            return one
+
+        return next_round
+
+    def rows(self, layout: Layout, epoch: int) -> int:
+        return int(self._plan(layout).rows(epoch).sum())
+
+    def _plan(self, layout: Layout) -> Plan:
+        if layout not in self._plans:
+            self._plans[layout] = Plan(self._delivery.recipe, layout, HERE)
+        return self._plans[layout]
+
+
+class _Read:
+    def __init__(self, plan: Plan, work: Work, stop: threading.Event, reads_ahead: bool) -> None:
+        self._plan, self._work, self._stop = plan, work, stop
+        # A user's function need not be safe to call from two threads.
+        threads = (
+            1 if any(stage.function for stage in plan.recipe.stages[: plan.border]) else READERS
+        )
+        self._readers = ThreadPoolExecutor(threads, "feeds-read") if reads_ahead else None
+        self._started: dict[tuple[int, int, int], Future[deque[Round]]] = {}
+        self._seconds_a_row = TASK_SECONDS
+
+    def of_window(self, key: Key) -> Iterator[Round]:
+        pools, work = self._plan.window(key.epoch, key.window), self._work
+        rounds = self._of_pools(pools)
+        if not work.slice_stages:
+            yield from rounds
+            return
+        slicer = Slicer(work.slice_stages, pools[0].window, key)
+        while not slicer.is_done:
+            if not (slices := slicer.cut(int(TASK_SECONDS / self._seconds_a_row))):
+                slicer.add(next(rounds))
+            elif _can_defer(work) and not slices.skip:
+                yield from _deferred(work, slices)
+            else:
+                for one in work.of_slices(slices):
+                    if cost := one.header.cost:
+                        self._seconds_a_row = max(cost.seconds, 1e-9)
+                    yield one
+
+    def _of_pools(self, pools: list[Pool]) -> Iterator[Round]:
+        if len(pools) == 1 or not self._readers:
+            yield from self._work.rounds_here(pools)
+            return
+        self._start(pools)
+        read = [self._started.pop(_name(pool)).result() for pool in pools]
+        following: list[Pool] | None = None
+        for done, one in enumerate(merged_rounds([_drained(rounds) for rounds in read]), 1):
+            yield one
+            del one
+            # The next window takes the place of the rounds that have gone.
+            if done < self._work.rounds:
+                following = following or self._plan.window(*pools[0].window.next_key[:2])
+                self._start(following[: len(following) * done // (self._work.rounds - 1)])
+
+    def _start(self, pools: list[Pool]) -> None:
+        assert self._readers
+        for pool in pools:
+            if _name(pool) not in self._started and pool.window.pools > 1:
+                self._started[_name(pool)] = self._readers.submit(
+                    _read, self._work, pool, self._stop
+                )
+
+
+def _name(pool: Pool) -> tuple[int, int, int]:
+    return pool.window.epoch, pool.window.number, pool.number
+
+
+def _read(work: Work, pool: Pool, stop: threading.Event) -> deque[Round]:
+    if stop.is_set():
+        raise Stopped
+    return deque(work.of_pool(pool))
+
+
+def _drained(rounds: deque[Round]) -> Iterator[Round]:
+    while rounds:
+        yield rounds.popleft()
+
+
+def _can_defer(work: Work) -> bool:
+    stages, seating = work.slice_stages, work.seating
+    if not stages or not seating.calls_alone or seating.ranks == 1:
+        return False
+    is_bucketed = bool(work.batching and work.batching.bucket)
+    return not is_bucketed and any(stage.is_costly for stage in stages.making.stages)
+
+
+def _deferred(work: Work, slices: Slices) -> Iterator[Round]:
+    """A slice's rounds before its row-for-row stages, which then run on the rank's rows alone."""
+    stages = work.slice_stages
+    assert stages
+    nothing = Chain(None, (), None)
+    ranks = work.seating.ranks
+    early = replace(
+        work,
+        slice_stages=replace(stages, making=nothing),
+        batching=None,
+        seating=Seating(ranks, ranks),
+        expand_late=True,
+    )
+    rounds = list(early.of_slices(slices))
+    if len(rounds) > 1 and any(stage.varies_by_epoch for stage in stages.making.stages):
+        yield from work.of_slices(slices)  # draws go by calls, which would span these rounds
+        return
+    row_bytes = slices.probe.row_bytes if slices.probe else 0
+    for one in rounds:
+        header = replace(
+            one.header,
+            in_runs=work.deals_in_runs(slices),
+            expanded_bytes=max(one.header.expanded_bytes, row_bytes * one.header.rows),
+        )
+        yield _Unfinished(header, one.blocks, work=work, slices=slices)
+
+
+@dataclass(eq=False, kw_only=True)
+class _Unfinished(Round):
+    work: Work
+    slices: Slices
+    _whole: list[Rows] = field(default_factory=list)
+
+    def take(self, block: int, index: Index) -> Rows:
+        stages = self.work.slice_stages
+        assert stages
+        if not any(stage.varies_by_epoch for stage in stages.making.stages):
+            return self._finished(super().take(block, index))
+        # Draws go by calls, so those must be the same on every rank.
+        self._whole[:] = self._whole or [self._finished(super().take(block, slice(None)))]
+        return self._whole[0].take(index)
+
+    def _finished(self, rows: Rows) -> Rows:
+        stages, tally = self.work.slice_stages, Tally()
+        assert stages
+        made = stages.making.run(
+            iter([rows]), stages.context(self.slices, self.slices.start, tally)
+        )
+        finished = self.work.checked(concat_rows(list(made)), tally)
+        for topic, message in tally.warnings.items():
+            warn(message, topic)
+        return finished

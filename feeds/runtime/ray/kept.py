@@ -1,0 +1,77 @@
+"""The rounds of one read that a dealer still holds, and how far each loader has come."""
+
+import pickle
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from feeds.order.dealing import Seating
+from feeds.runtime.ray.requests import Dealt
+from feeds.tasks.rounds import Key, Round
+
+MAX_ROUNDS_BEHIND = 256
+MIN_ROUNDS_BEHIND = 2
+
+
+@dataclass(eq=False)
+class Kept:
+    round: Round
+    _dealt: dict[int, Dealt] = field(default_factory=dict)  # by node
+
+    def dealt_to(self, rank: int, seating: Seating) -> Dealt:
+        """Each reference costs the dealer time, so a node gets those of its run and the next."""
+        header, blocks = self.round.header, self.round.blocks
+        first, stop = seating.ranks_beside(rank)
+        if first not in self._dealt:
+            numbers = range(header.blocks)
+            if header.pools is not None and not header.ends_epoch:
+                own = header.blocks_between(first / seating.ranks, stop / seating.ranks)
+                numbers = numbers[max(own.start - 1, 0) : own.stop + 1]
+            self._dealt[first] = Dealt(self._header, {number: blocks[number] for number in numbers})
+        return self._dealt[first]
+
+    @cached_property
+    def _header(self) -> bytes:
+        return pickle.dumps(self.round.header)
+
+
+class KeptRounds:
+    """Keeps a round until every expected loader has passed it, or too much has piled up behind."""
+
+    def __init__(self, origin: Key) -> None:
+        self.lead = origin  # the furthest round that any loader has asked for
+        self.places: dict[int, tuple[Key, Key]] = {}  # each loader's origin, and its last request
+        self.rounds: dict[Key, Kept] = {}  # in order
+        self._last: Key | None = None  # that was made
+
+    @property
+    def is_behind(self) -> bool:
+        return self.is_to_come(self.lead)
+
+    def is_to_come(self, key: Key) -> bool:
+        return self._last is None or key > self._last
+
+    def ask(self, member: int, origin: Key, key: Key) -> None:
+        self.places[member] = (origin, key)
+        self.lead = max(self.lead, key)
+
+    def put(self, one: Round) -> None:
+        self._last = one.header.key
+        self.rounds[self._last] = Kept(one)
+
+    def tidy(self, awaited: Collection[int], most_bytes: int, spare: int) -> None:
+        """Drops what nobody needs, but for `spare` rounds. `awaited` may yet start on this read."""
+        behind = [key for key in self.rounds if key < self.lead]
+        if len(behind) <= spare:
+            return
+        slowest = min(key for _, key in self.places.values())
+        passed = 0 if awaited else sum(key < slowest for key in behind) - spare
+        nbytes = sum(self.rounds[key].round.header.nbytes for key in behind)
+        for index, key in enumerate(behind):
+            left = len(behind) - index
+            is_excess = left > MAX_ROUNDS_BEHIND or (
+                nbytes > most_bytes and left > MIN_ROUNDS_BEHIND
+            )
+            if index >= passed and not is_excess:
+                break
+            nbytes -= self.rounds.pop(key).round.header.nbytes

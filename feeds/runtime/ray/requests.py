@@ -1,0 +1,51 @@
+"""What ranks and dealers say to each other."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from feeds.order.dealing import Seating
+from feeds.order.layout import Layout
+from feeds.planner.runner import Needs
+from feeds.recipe.recipe import Recipe
+from feeds.tasks.rounds import Key
+
+NODES_PER_DEALER = 4
+MAX_DEALERS = 8
+
+
+def dealers_for(recipe: Recipe, seating: Seating) -> int:
+    """Each dealer plans by itself, so a feed whose planning takes a pass has one."""
+    return 1 if recipe.needs_counting else min(-(-seating.nodes // NODES_PER_DEALER), MAX_DEALERS)
+
+
+@dataclass(frozen=True)
+class Form:
+    """Ranks can share a read only if they agree on this."""
+
+    layout: Layout
+    seating: Seating
+    dealers: int
+
+    def dealer_of(self, key: Key) -> int:
+        return (key.epoch + key.window) % self.dealers
+
+
+class Request(NamedTuple):
+    member: int
+    rank: int
+    form: bytes  # pickled, as every request has the same one
+    origin: Key  # where this rank began to read
+    key: Key
+
+
+class Dealt(NamedTuple):
+    header: bytes  # pickled once for all ranks
+    refs: dict[int, Any]  # of the blocks that the rank is likely to need
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Why the dealer has no round yet."""
+
+    needs: Needs | None  # None while it plans
+    started: bool  # whether the task that the rank waits for has had a CPU

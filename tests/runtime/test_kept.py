@@ -1,0 +1,53 @@
+import numpy as np
+
+from feeds.order.dealing import Seating
+from feeds.runtime.ray.kept import Kept, KeptRounds
+from feeds.tasks.rounds import Header, Key, Round
+
+
+def key(window):
+    return Key(0, window)
+
+
+def holding(windows):
+    kept = KeptRounds(key(0))
+    for window in range(windows):
+        kept.put(Round(Header(key=key(window), next_key=key(window + 1), nbytes=10), [window]))
+    return kept
+
+
+def held(kept):
+    return [one.window for one in kept.rounds]
+
+
+def test_a_round_goes_when_every_rank_has_passed_it():
+    kept = holding(5)
+    kept.ask(0, key(0), key(3))
+    kept.tidy(awaited={1}, most_bytes=100, spare=0)
+    assert held(kept) == [0, 1, 2, 3, 4]
+    kept.ask(1, key(0), key(2))
+    kept.tidy(awaited=(), most_bytes=100, spare=1)
+    assert held(kept) == [1, 2, 3, 4]
+    kept.tidy(awaited=(), most_bytes=100, spare=0)
+    assert held(kept) == [2, 3, 4]
+
+
+def test_a_rank_that_falls_far_behind_is_cut_loose():
+    kept = holding(10)
+    kept.ask(1, key(0), key(0))
+    kept.ask(0, key(0), key(8))
+    kept.tidy(awaited=(), most_bytes=30, spare=0)
+    assert held(kept) == [5, 6, 7, 8, 9]
+    assert not kept.is_to_come(key(1))
+    assert kept.is_to_come(key(10))
+
+
+def test_a_node_is_dealt_the_blocks_of_its_run_and_their_neighbours():
+    pools = np.array([[800, 0, 800]] * 4)
+    header = Header(key=key(0), next_key=key(1), rows=3200, pools=pools, blocks=32)
+    kept, seating = Kept(Round(header, range(32))), Seating(256, 8)
+    assert [list(kept.dealt_to(rank, seating).refs) for rank in (0, 83, 255)] == [
+        [0, 1],
+        [9, 10, 11],
+        [30, 31],
+    ]
