@@ -34,7 +34,7 @@ class ParquetSource(ListedSource):
         choices = [] if options.filter is None else [f"filter={spelled(options.filter)}"]
         if kinds := {key: type_name(kind) for key, kind in sorted(options.partition_types.items())}:
             choices.append(f"partition_types={kinds}")
-        self.selection = self.selection_in_version_1
+        self.selection = ", ".join(choices)
         self.label = f"read_parquet({', '.join([shown, *choices])})"
         self.changed_remedy = (
             f"Check that the snapshot {snapshot} is the one that the first run made."

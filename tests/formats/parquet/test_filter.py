@@ -205,3 +205,14 @@ def test_decimals_are_compared_with_integers(tmp_path, digits):
     write(tmp_path / "a.parquet", {"id": range(3), "x": values}, row_group_size=1)
     feed = feeds.read_parquet(tmp_path, filter=(x >= 5) & (number / 2 == 0))
     assert (stored(feed)["id"], chunks(feed)) == ([1], 2)
+
+
+def test_a_state_tells_apart_filters_that_pyarrow_prints_alike(tmp_path):
+    write(tmp_path / "a.parquet", {"id": range(100)})
+
+    def loader(two):
+        return feeds.read_parquet(tmp_path, filter=number / two != 1).batch(4).loader(local=True)
+
+    assert str(number / 2) == str(number / 2.0)
+    with pytest.raises(StateError, match="another recipe"):
+        loader(2.0).load_state_dict(loader(2).state_dict())
