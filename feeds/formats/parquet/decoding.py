@@ -25,6 +25,7 @@ class WantedColumns:
     names: tuple[str, ...]
     kinds: Mapping[str, pa.DataType]  # of those, and of the columns that only the filter reads
     row_filter: RowFilter | None
+    nesting: dict[str, tuple[str, ...]]  # of the fields of structs and maps, as in Field
 
 
 class Decoder:
@@ -81,7 +82,7 @@ class Decoder:
             count = len(kept)
             arrays = {name: arrays[name].take(kept) for name in wanted.names}
         columns = {name: column_from_arrow(arrays[name], path, name) for name in wanted.names}
-        return Rows(columns, count, (path,)), kept
+        return Rows(columns, count, (path,), wanted.nesting), kept
 
     def _leaves(self, table: pa.Table) -> Iterator[tuple[str, pa.Array]]:
         arrays = map(one_array, table.columns)

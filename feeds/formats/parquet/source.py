@@ -58,7 +58,8 @@ class ParquetSource(ListedSource):
                 GroupSpan(places.setdefault(file, len(places)), number, span.limit, known)
             )
         kinds = {name: catalog.columns[name].kind for name in needed}
-        wanted = WantedColumns(tuple(columns), kinds, catalog.row_filter)
+        nesting = {name: marks for name in columns if (marks := catalog.columns[name].nesting)}
+        wanted = WantedColumns(tuple(columns), kinds, catalog.row_filter, nesting)
         return RowGroupReader(
             [catalog.files[file] for file in places], groups, wanted, self._stores
         )

@@ -100,3 +100,21 @@ def test_the_checksum_is_the_same_for_any_copy_and_any_columns(tmp_path, gcs):
         feeds.read_parquet(gcs.upload(copy), storage_options=gcs.options),
     ):
         assert source_of(feed).checksum([0, 7, 29]) == "88b4cdaf5986"  # saved states hold it
+
+
+def test_a_state_is_refused_after_a_file_is_written_again_in_another_order(tmp_path):
+    def loader(values):
+        write(tmp_path / "a.parquet", {"id": values}, compression=None)
+        return feeds.read_parquet(tmp_path).batch(10).loader(local=True)
+
+    state = loader(range(100)).state_dict()
+    loader(range(100)).load_state_dict(state)
+    with pytest.raises(feeds.StateError):
+        loader(range(99, -1, -1)).load_state_dict(state)
+
+
+def test_rolling_warns_of_a_list_that_was_sorted(tmp_path):
+    paths = [write(tmp_path / name, {"id": [0]}) for name in MONTHS[:2]]
+    with pytest.warns(FeedWarning, match="sort_paths=False"):
+        feeds.read_parquet(paths).rolling("id", 2).peek()
+    feeds.read_parquet(paths, sort_paths=False).rolling("id", 2).peek()

@@ -97,6 +97,8 @@ def test_times_of_files_in_two_units_take_the_finer_and_keep_their_zone(tmp_path
     feed = opened(tmp_path, *({"t": values} for values in hours))
     assert feed.schema["t"].logical == pa.timestamp("ns", "Asia/Tokyo")
     assert rows(rewritten(feed, tmp_path), "t") == [0, 3600 * 10**9]
+    hour = feed.map(lambda table: pa.table({"h": pc.hour(table["t"])}), format="pyarrow")
+    assert rows(hour, "h") == [9, 10]
 
 
 @pytest.mark.parametrize(
@@ -160,8 +162,9 @@ def test_bfloat16_comes_back_and_can_be_filtered_or_widened(tmp_path):
 def test_a_struct_is_selected_by_name_and_written_whole_even_with_no_rows(tmp_path):
     images = [{"bytes": b"x", "path": "a.png"}]
     feed = opened(tmp_path, {"image": images, "label": [1]}).select("image")
-    rewritten(feed, tmp_path)
-    assert pq.read_table(tmp_path / "out").to_pydict() == {"image": images}
+    for one in (feed, feed.map(lambda columns: columns)):
+        rewritten(one, tmp_path)
+        assert pq.read_table(tmp_path / "out").to_pydict() == {"image": images}
     rewritten(feed.filter(lambda columns: [False]), tmp_path)
     assert pq.read_table(tmp_path / "out").to_pydict() == {"image": []}
 
