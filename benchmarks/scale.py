@@ -140,8 +140,8 @@ def first_batch_seconds(feed: feeds.Feed) -> float:
 
 def report(label: str, ranks: int, found: Cost) -> None:
     print(
-        f"{label:58}{1000 * found.seconds:5.0f} ms of dealer CPU for {found.window_bytes / 2**30:.1f} "
-        f"GiB: {found.cap(ranks):,.0f} MB/s a rank",
+        f"{label:58}{1000 * found.seconds:5.0f} ms of dealer CPU for "
+        f"{found.window_bytes / 2**30:.1f} GiB: {found.cap(ranks):,.0f} MB/s a rank",
         flush=True,
     )
 

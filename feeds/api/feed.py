@@ -46,8 +46,8 @@ Columns = str | Iterable[str]
 class Feed:
     """A source and its stages. It is immutable and picklable: every method returns a new feed.
 
-    Make one with `read_parquet`, `read_tiledb`, `read_tiledb_windows`, `from_columns`, `from_source`
-    or `mix`. Every pass over its rows runs on Ray Data, or in this process with `local=True`.
+    Make one with `read_parquet`, `read_tiledb`, `read_tiledb_windows`, `from_columns`, `mix` or
+    the like. Every pass over its rows runs on Ray Data, or in this process with `local=True`.
     """
 
     def __init__(self, recipe: Recipe) -> None:

@@ -108,7 +108,7 @@ def _bottleneck(parts: dict[str, float], plan: Plan) -> str:
             + (
                 "Store the data in smaller chunks"
                 if slowest in ("read", BLOCKS)
-                else "Call it after shuffle, rolling, take and splits, or store the data in smaller chunks"
+                else "Call it after shuffle, rolling and splits, or use smaller chunks"
             )
         )
     elif slowest == "read":

@@ -59,8 +59,8 @@ def _checked(chunk: object, name: str) -> Chunk:
     if isinstance(chunk, Chunk) and is_count(chunk.nbytes) and is_count(chunk.rows or 0):
         return Chunk(chunk.key, None if chunk.rows is None else int(chunk.rows), int(chunk.nbytes))
     raise RecipeError(
-        f"{name}.chunks() must give feeds.Chunk(key, rows, nbytes) with whole numbers, and rows=None "
-        f"where they are unknown; not {chunk!r:.200}."
+        f"{name}.chunks() must give feeds.Chunk(key, rows, nbytes) with whole numbers, and "
+        f"rows=None where they are unknown; not {chunk!r:.200}."
     )
 
 

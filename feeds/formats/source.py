@@ -74,6 +74,7 @@ class ListedSource(Source):
     selection: str = ""  # the arguments that choose rows, such as a filter; part of the recipe
     changed_remedy: str = ""  # what to tell a user whose state is from other data
     overlap: int = 0  # rows this many places apart, or fewer, may share stored cells
+    apart_by: str | None = None  # rows that differ in this column share no cell
     varies_by_epoch: bool = False  # in what its rows hold; never in how many a chunk has
 
     @abstractmethod

@@ -48,7 +48,7 @@ class Merge:
         return before
 
     def destinations(self, firsts: Array, stops: Array) -> Array:
-        """Where rows `firsts[j]` to `stops[j]` of each pool j stand among them all, pool by pool."""
+        """Where rows `firsts[j]` to `stops[j]` of each pool j stand among them, pool by pool."""
         pools, runs = len(self.sizes), []
         for pool in np.flatnonzero(stops > firsts).tolist():
             halves = np.arange(2 * firsts[pool] + 1, 2 * stops[pool], 2) * (self._ticks // 2)

@@ -27,7 +27,7 @@ class Placing:
                 self._done = index + 1
 
     def counts(self, stop: int) -> Array:
-        """The rows that each chunk gives after `stop` stages, none of which needs its neighbours."""
+        """The rows that each chunk gives after `stop` stages, which treat each row alone."""
         return np.diff(self._survey(stop, None, None)[0].chunk_bounds)
 
     def _staged(self, stop: int) -> Chunks:

@@ -171,7 +171,7 @@ def _leaks_across(recipe: Recipe, by: str) -> bool:
         return True
     if isinstance(source := recipe.source, Mix):
         return by != "source" and any(_leaks_across(part, by) for part in source.parts.values())
-    return bool(source.overlap)
+    return bool(source.overlap) and by != source.apart_by
 
 
 def _gap(recipe: Recipe, gap: int) -> int:

@@ -119,7 +119,7 @@ class Recipe:
     def pool_stages(self) -> int:
         """How many stages run on pools. The others run on slices of the window's merged order.
 
-        Stages that keep their rows change nothing about where the others run, and so about the order.
+        Adding a stage that keeps its rows moves no other across, and so changes no order.
         """
         stages, first = self.stages, self.placed_stages
         taken = next((i for i, s in enumerate(stages) if s.rows == "first"), len(stages))

@@ -27,7 +27,7 @@ TASK_SECONDS = 0.05  # of slices in one round
 
 class LocalServer(Server):
     def __init__(self, delivery: Delivery, *, reads_ahead: bool = True) -> None:
-        """Without `reads_ahead`, all work is done on the calling thread, and only when asked for."""
+        """Without `reads_ahead`, all work is done on the calling thread, when asked for."""
         self._delivery, self._reads_ahead = delivery, reads_ahead
         self._plans: dict[Layout, Plan] = {}
 

@@ -26,7 +26,8 @@ def size_in_bytes(window: str) -> int:
     found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) *([kmgt]i?b)", window.strip().lower())
     if not found or not (nbytes := int(float(found[1]) * UNITS[found[2]])):
         raise RecipeError(
-            f'shuffle\'s window is a number of rows, a size such as "16GiB", or "all"; not {window!r}.'
+            f'shuffle\'s window is a number of rows, a size such as "16GiB", or "all"; '
+            f"not {window!r}."
         )
     return nbytes
 

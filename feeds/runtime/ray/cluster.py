@@ -109,7 +109,8 @@ class Wait:
         if waited > self._timeout:
             raise FeedError(f"A block of rows did not arrive in {self._timeout:g} s. {cause}")
         self._warn(
-            f"A feed is waiting for a block of rows, and gives up after {self._timeout:g} s. {cause}"
+            f"A feed is waiting for a block of rows, and gives up after {self._timeout:g} s. "
+            f"{cause}"
         )
 
     def _warn(self, message: str) -> None:

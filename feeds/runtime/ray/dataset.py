@@ -31,7 +31,8 @@ def as_dataset(recipe: Recipe, epoch: int) -> ray.data.Dataset:
     if plan.pools > 1 and plan.window_bytes > MAX_WINDOW_BYTES:
         raise RecipeError(
             f"to_ray reads each window in one task, and this feed's take {plan.window_bytes >> 30} "
-            f'GiB. Pass shuffle a window of at most "{MAX_WINDOW_BYTES >> 30}GiB", or use write_parquet.'
+            f'GiB. Pass shuffle a window of at most "{MAX_WINDOW_BYTES >> 30}GiB", or use '
+            "write_parquet."
         )
     windows = ray.data.from_blocks([pack(pools) for pools in plan.windows(epoch)])
     windows.context.execution_options.preserve_order = True
