@@ -194,12 +194,13 @@ class Feed:
         *,
         global_size: int | None = None,
         max_tokens: int | None = None,
-        bucket: str | None = None,
+        bucket: Columns | None = None,
         tail: Literal["keep", "drop", "pad"] = "keep",
     ) -> "Feed":
         """`size` rows on each rank, or `global_size` over all of them.
 
-        `bucket` groups rows of similar length; `max_tokens` caps rows × padded length on a rank.
+        `bucket` groups rows of similar length; `max_tokens` caps rows × padded length on a rank,
+        summed over the columns that `bucket` names.
         An incomplete last step is kept, dropped, or padded with copies that `valid` marks.
         """
         return Feed(arranging.batch(self._recipe, size, global_size, max_tokens, bucket, tail))

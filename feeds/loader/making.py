@@ -120,7 +120,7 @@ def _only_what_is_yielded(recipe: Recipe, names: tuple[str, ...]) -> Recipe:
     used = [name for name in names if name != "valid" or recipe.batching.tail != "pad"]
     if recipe.schema is not None:
         require_columns(recipe.schema, used, "as_tuple")
-    kept = dict.fromkeys([*used, *filter(None, [recipe.batching.bucket])])
+    kept = dict.fromkeys([*used, *recipe.batching.bucket_columns])
     return recipe.then(Select(kept)) if kept else recipe
 
 

@@ -27,12 +27,31 @@ def batch_sizes(lengths: Array, size: int | None, max_tokens: int | None) -> Arr
     return np.diff(bounds)
 
 
+def batch_sizes_of_several(lengths: Array, size: int | None, max_tokens: int) -> Array:
+    """The same for (columns, rows), where each column is padded to its own longest."""
+    sizes, start = [], 0
+    while start < lengths.shape[1]:
+        most = min(max_tokens // max(int(lengths[:, start].sum()), 1), size or max_tokens)
+        widths = np.maximum.accumulate(lengths[:, start : start + most], axis=1).sum(axis=0)
+        sizes.append(np.count_nonzero(widths * np.arange(1, len(widths) + 1) <= max_tokens))
+        start += int(sizes[-1])
+    return np.array(sizes, np.int64)
+
+
 def bucketed(
     lengths: Array, size: int | None, max_tokens: int | None, seed: int, *place: int
 ) -> tuple[Array, Array]:
-    """The rows in their new order, and the sizes of the batches that this order holds."""
-    shortfall = lengths.max() - lengths
+    """The rows in their new order, and the sizes of the batches that this order holds.
+
+    `lengths` may be (columns, rows). Rows are then sorted by their longest column.
+    """
+    columns = np.atleast_2d(lengths)
+    longest = columns.max(axis=0)
+    shortfall = longest.max() - longest
     by_length = np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")
-    sizes = batch_sizes(lengths[by_length], size, max_tokens)
+    if len(columns) > 1 and max_tokens is not None:
+        sizes = batch_sizes_of_several(columns[:, by_length], size, max_tokens)
+    else:
+        sizes = batch_sizes(longest[by_length], size, max_tokens)
     order = permutation(len(sizes), seed, Purpose.BUCKETS, *place)
     return by_length[ranges(offsets_of(sizes)[order], sizes[order])], sizes[order]

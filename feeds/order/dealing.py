@@ -23,8 +23,12 @@ class Batching:
     size: int | None = None
     global_size: int | None = None
     max_tokens: int | None = None
-    bucket: str | None = None
+    bucket: str | tuple[str, ...] | None = None  # a tuple only of several
     tail: Tail = "keep"
+
+    @property
+    def bucket_columns(self) -> tuple[str, ...]:
+        return (self.bucket,) if isinstance(self.bucket, str) else self.bucket or ()
 
     def units_per_step(self, ranks: int) -> int:
         return ranks if self.bucket else self.global_size or (self.size or 1) * ranks

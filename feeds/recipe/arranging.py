@@ -96,7 +96,7 @@ def batch(
     size: int | None,
     global_size: int | None,
     max_tokens: int | None,
-    bucket: str | None,
+    bucket: str | Iterable[str] | None,
     tail: Tail,
 ) -> Recipe:
     if recipe.batching:
@@ -106,14 +106,15 @@ def batch(
         n: whole_number(f"batch's {n}", value) for n, value in given.items() if value is not None
     }
     one_of("batch's tail", tail, ("keep", "drop", "pad"))
-    if _one_column("batch's bucket", bucket) is None:
+    names = () if bucket is None else column_names(bucket, "batch's bucket")
+    if not names:
         if max_tokens is not None:
             raise RecipeError("batch: max_tokens needs bucket=, the column whose length counts.")
         if len(limits) != 1:
             raise RecipeError("batch takes either size (per rank) or global_size (over all ranks).")
     elif global_size is not None or not limits:
         raise RecipeError("batch: bucketed batches take size or max_tokens, and no global_size.")
-    batching = Batching(**limits, bucket=bucket, tail=tail)
+    batching = Batching(**limits, bucket=names[0] if len(names) == 1 else names or None, tail=tail)
     if recipe.schema is not None:
         check_batch_schema(recipe.schema, batching)
     return replace(recipe, batching=batching)

@@ -76,7 +76,7 @@ def _deciding_calls(recipe: Recipe, named: set[str], *, sees_all: bool) -> list[
     calls, batching = [], recipe.batching
     if batching and batching.bucket:
         calls.append(_bucket_call(recipe))
-        named = named | {batching.bucket}
+        named = named | set(batching.bucket_columns)
     for stage, schema in reversed(list(zip(recipe.stages, recipe.schemas, strict=False))):
         if stage.only_drops:
             continue

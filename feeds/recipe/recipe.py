@@ -214,10 +214,10 @@ def check_batch_schema(schema: Schema, batching: Batching) -> None:
     """Refuses columns that `batching` cannot be applied to."""
     if batching.tail == "pad":
         require_unused(schema, ["valid"], 'batch(tail="pad")')
-    if batching.bucket:
-        lengths: Field = field_named(schema, batching.bucket, "batch")
+    for name in batching.bucket_columns:
+        lengths: Field = field_named(schema, name, "batch")
         if not lengths.shape:
             raise RecipeError(
-                f"batch: bucket={batching.bucket!r} is {lengths}, which has no length. Name a "
+                f"batch: bucket={name!r} is {lengths}, which has no length. Name a "
                 "column of sequences, such as the result of tokenize."
             )

@@ -172,11 +172,12 @@ class Work:
 
     def _bucketed(self, rows: Rows, tally: Tally, epoch: int, *place: int) -> Piece:
         assert self.batching
-        name, limit = str(self.batching.bucket), self.batching.max_tokens
-        lengths = rows[name].lengths()
-        if limit is not None and lengths.max() > limit:
+        names, limit = self.batching.bucket_columns, self.batching.max_tokens
+        lengths = np.stack([rows[name].lengths() for name in names])
+        if limit is not None and (longest := lengths.sum(axis=0).max()) > limit:
+            subject = " with ".join(map(repr, names))
             raise DataError(
-                f"column {name!r}{rows.where} has a row of length {lengths.max()}, above "
+                f"column {subject}{rows.where} has a row of length {longest}, above "
                 f"max_tokens={limit}. Raise max_tokens, or shorten such rows with pad or filter."
             )
         tally.note("bucket", lengths.astype(np.int64, copy=False))
