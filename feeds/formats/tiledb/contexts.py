@@ -23,9 +23,12 @@ DEFAULTS = {
     # TileDB 2.30's background merge of tiles has a race that crashes sparse reads (in MergeUnit).
     "sm.query.sparse_global_order.preprocess_tile_merge": "0",
     "sm.fragment_info.preload_mbrs": "true",  # all at once, and not one fragment after another
+    # Or it reads all that lies between two tiles, if they are within 20 MB of each other.
+    "vfs.min_batch_size": "0",
     "vfs.gcs.request_timeout_ms": "60000",  # how long it retries; its own 3 s end at a few 503s
 }
 REMOTE_REQUESTS = 32
+REMOTE_GAP_BYTES = 64 << 10  # fewer are fetched sooner than a request of their own is answered
 CONTEXTS = 64
 
 
@@ -34,6 +37,7 @@ def context_for(config: Settings, is_remote: bool) -> Any:
     threads = REMOTE_REQUESTS if is_remote else _threads()
     pools = {"sm.compute_concurrency_level": threads, "sm.io_concurrency_level": threads}
     settings = DEFAULTS | {key: str(count) for key, count in pools.items()}
+    settings["vfs.min_batch_gap"] = str(REMOTE_GAP_BYTES if is_remote else 0)
     chosen = {key: value for key, value in settings.items() if not _in_environment(key)}
     return _context(tuple((chosen | dict(config)).items()), os.getpid())
 
