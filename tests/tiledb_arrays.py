@@ -1,9 +1,11 @@
 """Small TileDB arrays for tests, written with plain TileDB-Py."""
 
+import json
+
 import numpy as np
 import tiledb
 
-from tests.reading import batches
+from tests.reading import batches, local_ranks, steps
 
 
 def dim(name, first, last, tile=4, dtype=np.int64):
@@ -84,3 +86,18 @@ def checksum(feed):
 
 def remarks(feed):
     return " ".join(feed._recipe.source.remarks())
+
+
+def rest_on_other_ranks(feed, column, size):
+    """The second epoch's steps after its first: on one rank, and resumed from there on two."""
+    feed = feed.batch(global_size=size, tail="drop")
+    with feed.loader(local=True) as loader:
+        loader.set_epoch(1)
+        next(iter(loader))
+        state = json.loads(json.dumps(loader.state_dict()))
+        expected = [sorted(batch[column]) for batch in batches(loader)]
+    assert expected
+    loaders = local_ranks(feed, 2)
+    for loader in loaders:
+        loader.load_state_dict(state)
+    return expected, [sorted(one + other) for one, other in steps(loaders, column)]

@@ -72,9 +72,15 @@ class SparseMatrix(MemberArray):
         tiling = tiling_of(array.schema.domain.dim(0))
         is_small = tiling.tile * self.row_bytes <= 4 * CHUNK_BYTES and tiling.tile < rows
         self.tiling = tiling if is_small else Tiling(self._box[0][0], 1)
-        self._remark(version)
+        spans = [tile[0][1] - tile[0][0] + 1 for f in version.fragments for tile in f.tiles]
+        self._tile_rows = sum(spans) // len(spans) if spans else 1
+        self._remark(spans)
         if shape is None:
             self._doubt(version, array)
+
+    @property
+    def tile_rows(self) -> int:
+        return self._tile_rows
 
     def refined(self, chunks: list[KeyRange]) -> list[KeyRange]:
         return split_heavy(chunks, self._load, self.row_bytes)
@@ -117,12 +123,11 @@ class SparseMatrix(MemberArray):
                     "a current domain to fix them, or give shape= to accept this."
                 )
 
-    def _remark(self, version: ArrayVersion) -> None:
-        spans = [tile[0][1] - tile[0][0] + 1 for f in version.fragments for tile in f.tiles]
+    def _remark(self, spans: Sequence[int]) -> None:
         times = sum(spans) * self.row_bytes // max(len(spans), 1) // CHUNK_BYTES
         if times > 4 and len(spans) > 1:
             self.remarks.append(
-                f"The tiles of {self.uri} cut across {sum(spans) // len(spans):,} rows, so each is "
+                f"The tiles of {self.uri} cut across {self._tile_rows:,} rows, so each is "
                 "decoded several times an epoch. Copy it with write_tiledb, or store it in "
                 "row-major order with a smaller tile on the first dimension."
             )

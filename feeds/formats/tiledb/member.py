@@ -49,6 +49,11 @@ class MemberArray(ABC):
         return sum(self.widths.values())
 
     @property
+    def tile_rows(self) -> int | None:
+        """About how many rows are fetched together; None unless each is one integer coordinate."""
+        return None if self.runs is None else self.tiling.tile
+
+    @property
     def extent(self) -> str:
         """Its rows, for errors."""
         runs = self.runs or []

@@ -3,6 +3,7 @@
 import tarfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import tiledb
 
@@ -75,3 +76,17 @@ def test_counts_join_their_table(arrays):
     found = columns(feeds.read_tiledb(uris).shuffle())
     assert np.sum(found["x"]) == 19_633
     assert np.sum(found["x"], axis=1).tolist() == found["obs.nCount_RNA"]
+
+
+def test_a_filter_on_the_table_and_labels_from_parquet(arrays, tmp_path):
+    uris = {"x": arrays / "pbmc-small-counts-v22", "obs": arrays / "pbmc-small-obs-v22"}
+    with tiledb.open(str(uris["obs"])) as array:
+        obs = pd.DataFrame(array[:]).set_index("soma_joinid")
+    kept = obs.query("groups == 'g1' and nFeature_RNA > 50")
+    obs[::-1].to_parquet(tmp_path / "obs.parquet")
+    for labels in (uris["obs"], tmp_path / "obs.parquet"):
+        wanted = [("obs.groups", "=", "g1"), ("obs.nFeature_RNA", ">", 50)]
+        found = columns(feeds.read_tiledb(uris | {"obs": labels}, filter=wanted))
+        assert 10 < len(kept) < 40
+        assert found["soma_dim_0"] == kept.index.tolist()
+        assert np.sum(found["x"], axis=1).tolist() == kept["nCount_RNA"].tolist()
