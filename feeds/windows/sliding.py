@@ -108,6 +108,31 @@ def kept_axes(window: SlidingWindow) -> list[int]:
     return [axis for axis, size in enumerate(window.size) if size != 1 or not window.squeeze]
 
 
+def cut_axes(window: SlidingWindow) -> list[int]:
+    return [axis for axis, size in enumerate(window.size) if size != WHOLE]
+
+
+def for_rank(window: SlidingWindow, rank: int) -> SlidingWindow:
+    """The same cuts for an array with other whole axes, such as an image's mask.
+
+    Further axes are its last. If it has fewer, it lacks the window's first whole ones.
+    """
+    rules = list(zip(window.size, window.stride, strict=True))
+    while len(rules) > max(rank, 1) and (WHOLE, 0) in rules:
+        rules.remove((WHOLE, 0))
+    size, stride = zip(*rules, *[(WHOLE, 0)] * (rank - len(rules)), strict=True)
+    return SlidingWindow(size, stride, edge=window.edge, value=window.value, squeeze=window.squeeze)
+
+
+def own_origins(origins: Array, window: SlidingWindow, own: SlidingWindow) -> Array:
+    """The window's origins, on the axes of one that `for_rank` made of it."""
+    if own.size == window.size:
+        return origins
+    moved = np.zeros((len(origins), len(own.size)), np.int64)
+    moved[:, cut_axes(own)] = origins[:, cut_axes(window)]
+    return moved
+
+
 def placement(window: SlidingWindow) -> str:
     """What decides where the pieces lie. States hold this text, so it must never change."""
     return f"size={window.size}, stride={window.stride}, edge={window.edge!r}"
@@ -153,10 +178,15 @@ def warn_of_gaps(window: SlidingWindow, pattern: Pattern, call: str) -> None:
     if not (share := pattern.uncovered_share()):
         return
     remedies = []
-    if any(0 < size < stride for size, stride in zip(window.size, window.stride, strict=True)):
-        remedies.append("a stride of at most the size")
+    rules = [(a.rule, 2 * pattern.margin(at)) for at, a in enumerate(pattern.grid.axes)]
+    if any(0 < rule.size - lost < rule.stride for rule, lost in rules):
+        remedies.append(
+            "a stride of at most the size" + " within the margins" * bool(pattern.margins)
+        )
     if window.edge == "drop":
         remedies.append('edge="nopad", "mirror", "constant" or "partial"')
+    if pattern.margins:
+        remedies.append("an input that is padded by the margin")
     warnings.warn(
         f"{call}: {window} does not cover {100 * share:.3g}% of shape {pattern.grid.shape}, and "
         f"those cells become {window.value!r}. To cover all, cut and stitch with "

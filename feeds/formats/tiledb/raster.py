@@ -1,288 +1,307 @@
-"""The windows of one large dense TileDB array."""
+"""The windows of large dense TileDB arrays."""
 
+import copy
 import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from feeds.columns.base import Column, Dense
-from feeds.columns.pieces import as_cells
 from feeds.columns.rows import Rows
-from feeds.core.errors import DataError, FeedWarning, RecipeError
-from feeds.core.schema import Field, Schema, fixed_bytes, require_columns, require_unused
+from feeds.core.errors import DataError, FeedWarning
+from feeds.core.schema import Field
 from feeds.core.tally import Tally
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.formats.tiledb.address import Address
-from feeds.formats.tiledb.attributes import Feature, attributes_of, lost_units, read_rows
-from feeds.formats.tiledb.coverage import NEVER_WRITTEN, Bounds, covers
-from feeds.formats.tiledb.cutting import Tiling
-from feeds.formats.tiledb.evolution import without_unwritten
+from feeds.formats.tiledb.coverage import NEVER_WRITTEN
 from feeds.formats.tiledb.fragments import digest
-from feeds.formats.tiledb.member import tiling_of
-from feeds.formats.tiledb.pinned import PinnedArray
-from feeds.formats.tiledb.raster_chunks import (
-    MAX_BYTES,
-    Chunking,
-    TiledAxis,
-    cell_ranges,
-    chunk_spans,
+from feeds.formats.tiledb.raster_chunks import MAX_BYTES
+from feeds.formats.tiledb.raster_places import (
+    GivenPlacing,
+    GridPlacing,
+    Placing,
+    RandomPlacing,
+    Spots,
+    checked_origins,
 )
-from feeds.formats.tiledb.stitched import refuse_half_stitched
-from feeds.formats.tiledb.version import CHANGED_REMEDY, ArrayVersion
+from feeds.formats.tiledb.scene import CALL, Layer, Scene, cells_used, combined
+from feeds.formats.tiledb.selection import contents_digest
+from feeds.formats.tiledb.version import CHANGED_REMEDY, now
+from feeds.order import hold_out
 from feeds.order.arrays import Array
-from feeds.order.windows import FILLED_EDGES, Box, Grid, piece_ends
 from feeds.windows import sliding
-from feeds.windows.cutting import Wholes, piece_field
 from feeds.windows.sliding import ORIGIN, SlidingWindow
 
-CALL = "read_tiledb_windows"
-MAX_WINDOW_BYTES = 2 << 30
-MAX_CHUNKS = 1 << 22
+Addresses = Mapping[str | None, Address]
+
+SCENE = "scene"
 NOTABLE_WASTE = 2
+NOTABLE_GAP = 0.25
 
 
 class RasterSource(ListedSource):
-    """The array is the bounding box of what was written. A chunk is a box of whole windows."""
+    """A chunk is neighbouring windows of one scene. `origins` has an entry for each scene."""
 
     changed_remedy = CHANGED_REMEDY
 
     def __init__(
         self,
-        address: Address,
+        given: Addresses | Sequence[Addresses],
         window: SlidingWindow,
         columns: Sequence[str] | None,
         timestamp: int | None,
+        origins: Literal["random"] | Sequence[object] | None,
+        seed: int,
     ) -> None:
-        version, uri = ArrayVersion.take(address, timestamp), address.uri
-        self._pinned, self._window = version.pinned, window
-        self._checksum, self._is_consolidated = version.checksum, version.is_consolidated
-        self._metadata = version.metadata
-        refuse_half_stitched(uri, self._metadata)
-        self._features, tilings = self._pinned.read_once(partial(_attributes_and_tiles, version))
-        if (box := version.box) is None:
-            raise DataError(f"{uri} is empty: no cell was ever written to it. Write it first.")
-        self._corner = tuple(first for first, _ in box)
-        grid = sliding.grid_of(window, [last - first + 1 for first, last in box], f"{CALL}, {uri}")
-        self.schema = self._schema(grid, columns)
-        self.label = f"{CALL}({uri!r}, {window})"
-        self.selection = f"{CALL}({sliding.placement(window)})"
-
-        cells = [self._features[n].cell for n in self.schema if n != ORIGIN]
-        cell_bytes = max(sum(fixed_bytes(cell) for cell in cells), 1)
-        axes = [
-            TiledAxis(axis, tile, (first - origin) % tile)
-            for axis, (origin, tile), first in zip(grid.axes, tilings, self._corner, strict=True)
-        ]
-        spans = _spans(axes, cell_bytes, uri)
-        bounds = tuple(axis.bounds(span) for axis, span in zip(axes, spans, strict=True))
-        self._chunking = Chunking(grid, bounds)
-        self._written: Array | None = None  # (fragments, axes, 2), where they leave holes
-        if not covers([fragment.box for fragment in version.fragments], box):
-            self._written = np.array([self._relative(f.box) for f in version.fragments])
-        rows = self._row_counts()
-        self._chunks = np.flatnonzero(rows)
-        rows, left_out = rows[self._chunks], grid.count - int(rows.sum())
-        held = self._chunking.cell_counts()[self._chunks] if len(rows) else rows
-        self.manifest = Manifest(
-            rows=rows,
-            nbytes=held * cell_bytes + rows * 8 * len(axes),
-            identity=digest(version.identity, spans),
-            summary=f"{int(rows.sum()):,} windows at timestamp={version.timestamp}",
-            dropped={NEVER_WRITTEN: left_out} if left_out else {},
-        )
-        self._remarks = _remarks(version, axes, spans, cell_bytes)
-        used = {name: one for name, one in self._features.items() if name in self.schema}
-        for said in lost_units(uri, used).values():
+        listed = [given] if isinstance(given, Mapping) else given
+        added = {ORIGIN: Field("int64", (len(window.size),))}
+        if not isinstance(given, Mapping):
+            added[SCENE], self.apart_by = Field("int64"), SCENE
+        if timestamp is None and sum(map(len, listed)) > 1:
+            timestamp = now()
+        self._scenes = [Scene(one, window, columns, list(added), timestamp) for one in listed]
+        _require_alike(self._scenes)
+        self.schema = self._scenes[0].schema | added
+        self._placings, choice = _placings(self._scenes, origins, seed)
+        self.varies_by_epoch = origins == "random"
+        self._is_grid = origins is None
+        uris = {name: address.uri for name, address in listed[0].items()}
+        shown = repr(uris.get(None, uris))
+        shown = f"[{shown} and {len(listed) - 1:,} more]" if listed[1:] else shown
+        self.label = f"{CALL}({shown}, {window}{choice})"
+        self.selection = f"{CALL}({sliding.placement(window)}{choice})"
+        self._list_chunks()
+        self._leave_out_holes()
+        for said in dict.fromkeys(said for scene in self._scenes for said in scene.surprises()):
             warnings.warn(said, FeedWarning, stacklevel=4)
-        if left_out:
-            warnings.warn(
-                f"{left_out:,} of the {grid.count:,} windows of {uri} have cells that were never "
-                "written, and are left out. Write those cells to get them.",
-                FeedWarning,
-                stacklevel=4,
-            )
 
     @cached_property
     def overlap(self) -> int:  # type: ignore[override]
-        return self._chunking.overlap() if len(self._chunks) else 0
+        return max(0, *(placing.overlap() for placing in self._placings))
 
     @property
     def metadata(self) -> Mapping[str, object]:
-        return self._metadata
+        return self._scenes[0].metadata
 
     def checksum(self, chunks: Sequence[int]) -> str:
-        return self._checksum
+        return combined([scene.checksum for scene in self._scenes])
+
+    def sorted_columns(self) -> list[str]:
+        return [SCENE] if self._scenes[1:] else []
 
     def remarks(self) -> list[str]:
-        return self._remarks
+        pairs = zip(self._scenes, self._placings, strict=True)
+        return [remark for pair in pairs for remark in _remarks(*pair)]
 
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
-        raster = _RasterReader(
-            self._pinned,
-            self._corner,
-            self._window,
-            {name: self._features[name] for name in columns if name != ORIGIN},
-            {name: self.schema[name] for name in columns},
-            self._is_consolidated,
+        return self.reader_in(0, spans, columns)
+
+    def reader_in(self, epoch: int, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
+        chunks = [self._chunk(span.chunk) for span in spans]
+        used = {chunk.scene for chunk in chunks}
+        layers = {at: [layer.only(columns) for layer in self._scenes[at].layers] for at in used}
+        raster = _RasterReader(self._scenes[0].window, layers, tuple(columns), self._is_grid)
+        return partial(raster.read, chunks, epoch if self.varies_by_epoch else 0)
+
+    def split(self, test_size: int | float, seed: int) -> tuple["RasterSource", "RasterSource"]:
+        call, total = f"train_test_split({test_size}, seed={seed})", int(self.manifest.rows.sum())
+        held_out = test_size if isinstance(test_size, int) else math.floor(total * test_size + 0.5)
+        if not 0 < held_out < total:
+            raise _empty_side(call, total, max(total - held_out, 0), min(held_out, total))
+        windows = np.bincount(self._chunks[:, 0], self.manifest.rows, len(self._scenes))
+        extents = [
+            hold_out.Extent(
+                int(count), [max(a.length - a.size, 0) + 1 for a in scene.grid.axes], one.shared
+            )
+            for count, scene, one in zip(windows, self._scenes, self._placings, strict=True)
+        ]
+        masks: tuple[list[Array], list[Array]] = ([], [])
+        for pair in hold_out.sides(extents, self._cells, held_out, seed):
+            for side, mask in zip(masks, pair, strict=True):
+                side.append(np.packbits(mask))
+        train, test = copy.copy(self), copy.copy(self)
+        train._narrow(dict(enumerate(masks[0])))
+        test._narrow(dict(enumerate(masks[1])))
+        kept = int(train.manifest.rows.sum())
+        if not kept:
+            raise _empty_side(call, total, kept, held_out)
+        if (gap := total - kept - held_out) > NOTABLE_GAP * total:
+            warnings.warn(
+                f"{call} gives {gap:,} of {total:,} windows to neither side, as they share cells "
+                "with the test windows. Smaller windows, or a longer stride, lose fewer.",
+                FeedWarning,
+                stacklevel=4,
+            )
+        for number, (source, others) in enumerate([(train, held_out), (test, kept)]):
+            source.label += f".{call}[{number}]"
+            source.selection += f".{call}[{number}]"
+            source._drop({"split": others, "split_gap": gap})
+        test.varies_by_epoch = False  # so that the scores of two epochs can be compared
+        return train, test
+
+    def _list_chunks(self) -> None:
+        pairs = list(zip(self._scenes, self._placings, strict=True))
+        counts = [placing.counts for placing in self._placings]
+        scenes = np.repeat(np.arange(len(counts)), list(map(len, counts)))
+        self._chunks = np.c_[scenes, np.concatenate([np.arange(len(one)) for one in counts])]
+        self._masks: dict[int, Array] = {}  # packed bits, for chunks that lack some windows
+        rows = np.concatenate(counts)
+        held = np.concatenate([one.cell_counts() * scene.cell_bytes for scene, one in pairs])
+        self._timestamp = max(scene.timestamp for scene in self._scenes)
+        self.manifest = Manifest(
+            rows=rows,
+            nbytes=held + rows * 8 * len(self._scenes[0].axes),
+            identity=combined([digest(scene.identity, one.spans) for scene, one in pairs]),
+            summary=self._summary(rows),
         )
-        return partial(raster.read, [self._chunk(int(self._chunks[s.chunk])) for s in spans])
 
-    def _schema(self, grid: Grid, columns: Sequence[str] | None) -> Schema:
-        require_unused(self._features, [ORIGIN], CALL)
-        names = [name for name in columns or self._features if name != ORIGIN]
-        require_columns({name: f.cell for name, f in self._features.items()}, names, CALL)
-        schema = {}
-        for name in names:
-            cell, subject = self._features[name].cell, f"attribute {name!r} in {self._pinned.uri}"
-            if cell.is_text or cell.is_ragged:
-                problem = f"{subject} holds {cell}, but windows hold numbers. Leave it out with"
-                cell = Field("", problem=f"{problem} columns=.")
-            whole = cell.reshaped((*grid.shape, *cell.shape))
-            schema[name] = cell if cell.problem else piece_field(self._window, whole, subject)
-        return schema | {ORIGIN: Field("int64", (len(grid.axes),))}
+    def _leave_out_holes(self) -> None:
+        holed = np.flatnonzero([scene.has_holes for scene in self._scenes])
+        masks, total = {}, int(self.manifest.rows.sum())
+        for index in np.flatnonzero(np.isin(self._chunks[:, 0], holed)).tolist():
+            cells = self._cells_of(index)
+            masks[index] = np.packbits(self._scenes[cells.scene].is_written(*cells[2:]))
+        self._narrow(masks)
+        if left_out := total - int(self.manifest.rows.sum()):
+            self._drop({NEVER_WRITTEN: left_out})
+            where = self._scenes[holed[0]].uri + " and other scenes" * (len(self._scenes) > 1)
+            warnings.warn(
+                f"{left_out:,} of the {total:,} windows of {where} have cells that were never "
+                "written, and are left out. Write those cells to get them.",
+                FeedWarning,
+                stacklevel=5,
+            )
 
-    def _relative(self, box: Bounds) -> Box:
-        """TileDB's first and last coordinates as starts and stops, counted from the corner."""
-        return tuple((a - at, b - at + 1) for (a, b), at in zip(box, self._corner, strict=True))
+    def _narrow(self, masks: Mapping[int, Array]) -> None:
+        """Keeps, of the windows that each of these chunks has now, those whose bit is set."""
+        rows, narrowed = self.manifest.rows.copy(), dict(self._masks)
+        for index, bits in masks.items():
+            scene, number = self._chunks[index]
+            mask = np.ones(self._placings[scene].counts[number], bool)
+            if index in narrowed:
+                mask = _unpacked(narrowed[index], len(mask))
+            mask[mask.copy()] = _unpacked(bits, rows[index])
+            rows[index] = np.count_nonzero(mask)
+            if not mask.all():
+                narrowed[index] = np.packbits(mask)
+        kept = np.flatnonzero(rows)
+        lost = (self.manifest.rows - rows) * 8 * len(self._scenes[0].axes)
+        self._chunks = self._chunks[kept]
+        self._masks = {int(np.searchsorted(kept, i)): m for i, m in narrowed.items() if rows[i]}
+        self.manifest = replace(
+            self.manifest,
+            rows=rows[kept],
+            nbytes=(self.manifest.nbytes - lost)[kept],
+            summary=self._summary(rows),
+        )
 
-    def _row_counts(self) -> Array:
-        if not self._chunking.grid.count:
-            return np.zeros(0, np.int64)
-        counts = self._chunking.window_counts()
-        if self._written is None:
-            return counts
-        return np.array([self._chunk(number).kept().sum() for number in range(len(counts))])
+    def _drop(self, more: Mapping[str, int]) -> None:
+        dropped = dict(self.manifest.dropped)
+        dropped |= {reason: dropped.get(reason, 0) + rows for reason, rows in more.items() if rows}
+        self.manifest = replace(self.manifest, dropped=dropped)
 
-    def _chunk(self, number: int) -> "_WindowBox":
-        chunk = _WindowBox(self._chunking.grid, self._chunking.windows_of(number), None)
-        if self._written is None:
-            return chunk
-        low, high = np.array(chunk.cells).T
-        boxes = np.clip(self._written, low[:, None], high[:, None])
-        return _WindowBox(chunk.grid, chunk.windows, boxes[(np.diff(boxes) > 0).all(axis=(1, 2))])
+    def _summary(self, rows: Array) -> str:
+        return f"{int(rows.sum()):,} windows at timestamp={self._timestamp}"
+
+    def _chunk(self, index: int) -> "_Chunk":
+        scene, number = self._chunks[index].tolist()
+        return _Chunk(scene, self._placings[scene].spots(number), self._masks.get(index))
+
+    def _cells(self) -> Iterator[hold_out.Cells]:
+        return map(self._cells_of, range(len(self._chunks)))
+
+    def _cells_of(self, index: int) -> hold_out.Cells:
+        chunk = self._chunk(index)
+        firsts, lasts = map(chunk.kept, chunk.spots.limits())
+        used = cells_used(self._scenes[chunk.scene].grid, firsts, lasts)
+        return hold_out.Cells(chunk.scene, firsts, *used)
 
 
 @dataclass(frozen=True, eq=False)
-class _WindowBox:
-    grid: Grid
-    windows: Box
-    written: Array | None  # (boxes, axes, 2); None if all is
+class _Chunk:
+    scene: int
+    spots: Spots
+    mask: Array | None
 
-    @property
-    def cells(self) -> Box:
-        pairs = zip(self.grid.axes, self.windows, strict=True)
-        return tuple(axis.cells_needed(*windows) for axis, windows in pairs)
-
-    def kept(self) -> Array:
-        """For each window along every axis, whether all its cells were written."""
-        counts = [stop - first for first, stop in self.windows]
-        if self.written is None or not len(self.written):
-            return np.full(counts, self.written is None)
-        # Cut at every border of a write, the chunk is a few boxes, each written or a hole.
-        borders = [np.union1d(self.written[:, a], span) for a, span in enumerate(self.cells)]
-        holes = np.ones([len(edges) - 1 for edges in borders], np.int64)
-        for box in self.written:
-            spans = (np.searchsorted(edges, span) for edges, span in zip(borders, box, strict=True))
-            holes[tuple(slice(*span) for span in spans)] = 0
-        for at, (axis, (first, stop)) in enumerate(zip(self.grid.axes, self.windows, strict=True)):
-            lows, highs = cell_ranges(axis, np.arange(first, stop + 1))
-            before = np.insert(holes.cumsum(at), 0, 0, axis=at)
-            holes = before.take(np.searchsorted(borders[at], highs), at)
-            holes -= before.take(np.searchsorted(borders[at], lows, side="right") - 1, at)
-        kept: Array = holes == 0
-        return kept
-
-    def origins(self) -> Array:
-        pairs = zip(np.nonzero(self.kept()), self.windows, strict=True)
-        return self.grid.origins_of_places([places + first for places, (first, _) in pairs])
+    def kept(self, values: Array) -> Array:
+        return values if self.mask is None else values[_unpacked(self.mask, len(values))]
 
 
 @dataclass(frozen=True)
 class _RasterReader:
-    """What a task needs to read any chunk."""
+    """What a task needs to read its chunks."""
 
-    pinned: PinnedArray
-    corner: tuple[int, ...]
     window: SlidingWindow
-    features: dict[str, Feature]
-    schema: Schema
-    is_consolidated: bool
+    layers: dict[int, list[Layer]]  # by scene
+    columns: tuple[str, ...]
+    is_grid: bool
 
-    def read(self, chunks: list[_WindowBox], tally: Tally) -> Iterator[tuple[int, Rows]]:
-        return ((index, self._rows(chunk, tally)) for index, chunk in enumerate(chunks))
+    def read(self, chunks: list[_Chunk], epoch: int, tally: Tally) -> Iterator[tuple[int, Rows]]:
+        return ((index, self._rows(chunk, epoch, tally)) for index, chunk in enumerate(chunks))
 
-    def _rows(self, chunk: _WindowBox, tally: Tally) -> Rows:
-        origins, spans = chunk.origins(), chunk.cells
-        lengths = np.broadcast_to(chunk.grid.shape, origins.shape)
-        ends = piece_ends(sliding.rules_of(self.window), lengths, origins)
-        box = tuple((at + a, at + b - 1) for at, (a, b) in zip(self.corner, spans, strict=True))
-        found = self.pinned.read(read_rows, box, self.features, self.is_consolidated, tally)
-        low = np.array(spans)[:, 0]
-        columns = {
-            name: self._pieces(cells, origins - low, ends - low, self.schema[name])
-            for name, cells in found.items()
-        } | {ORIGIN: Dense(origins)}
-        return Rows({name: columns[name] for name in self.schema}, len(origins), (self.pinned.uri,))
-
-    def _pieces(self, cells: Column, origins: Array, ends: Array, field: Field) -> Column:
-        shape = np.array([[len(cells), *cells.field.shape]])
-        rank, wholes = origins.shape[1], Wholes(as_cells(cells), shape)
-        # A cell of several values adds an axis, which stays whole.
-        origins = np.pad(origins, [(0, 0), (0, shape.size - rank)])
-        ends = np.hstack([ends, shape[:, rank:].repeat(len(ends), axis=0)])
-        if self.window.edge in FILLED_EDGES:
-            wholes = wholes.filled_to(ends.max(axis=0, keepdims=True), self.window)
-        kept = [*sliding.kept_axes(self.window), *range(rank, shape.size)]
-        return wholes.pieces(np.zeros(len(ends), np.int64), origins, ends, kept, field.shape)
+    def _rows(self, chunk: _Chunk, epoch: int, tally: Tally) -> Rows:
+        origins, layers = chunk.kept(chunk.spots.origins(epoch)), self.layers[chunk.scene]
+        found: dict[str, Column] = {
+            ORIGIN: Dense(np.ascontiguousarray(origins)),
+            SCENE: Dense(np.full(len(origins), chunk.scene, np.int64)),
+        }
+        for layer in layers:
+            if layer.features:
+                own = sliding.own_origins(origins, self.window, layer.window)
+                found |= layer.cut(own, self.is_grid and chunk.mask is None, tally)
+        uris = tuple(layer.pinned.uri for layer in layers)
+        return Rows({name: found[name] for name in self.columns}, len(origins), uris)
 
 
-def _attributes_and_tiles(
-    version: ArrayVersion, array: Any
-) -> tuple[dict[str, Feature], list[Tiling]]:
-    if array.schema.sparse:
-        raise RecipeError(
-            f"{CALL} cuts a dense array, but {array.uri} is sparse. Open it with read_tiledb, and "
-            "cut its rows with slide."
+def _placings(
+    scenes: Sequence[Scene], origins: Literal["random"] | Sequence[object] | None, seed: int
+) -> tuple[list[Placing], str]:
+    """With the arguments that chose them, as text."""
+    if origins is None:
+        return [GridPlacing(scene) for scene in scenes], ""
+    if origins == "random":
+        placings: list[Placing] = [RandomPlacing(one, seed, at) for at, one in enumerate(scenes)]
+        return placings, f", origins='random', seed={seed}"
+    places = [checked_origins(*pair) for pair in zip(origins, scenes, strict=True)]
+    choice = f", origins=<{sum(map(len, places)):,} places, {contents_digest(*places)}>"
+    return [GivenPlacing(*pair) for pair in zip(scenes, places, strict=True)], choice
+
+
+def _require_alike(scenes: Sequence[Scene]) -> None:
+    first, *others = ({n: f.described for n, f in one.schema.items()} for one in scenes)
+    for scene, columns in zip(scenes[1:], others, strict=True):
+        if columns != first:
+            raise DataError(
+                f"{CALL}: all scenes need the same columns, but {scenes[0].uri} gives {first} and "
+                f"{scene.uri} gives {columns}. Choose with columns=, or write them alike."
+            )
+
+
+def _unpacked(bits: Array, count: int) -> Array:
+    return np.unpackbits(bits, count=count).view(bool)
+
+
+def _empty_side(call: str, total: int, train: int, test: int) -> DataError:
+    return DataError(
+        f"{call} leaves {train} of {total} windows for training and {test} for testing, as the "
+        "sides may share no cell. Change test_size, or use smaller windows."
+    )
+
+
+def _remarks(scene: Scene, placing: Placing) -> Iterator[str]:
+    waste = math.prod(a.waste(span) for a, span in zip(placing.axes, placing.spans, strict=True))
+    if waste > NOTABLE_WASTE and scene.cell_bytes * math.prod(scene.grid.shape) > MAX_BYTES:
+        yield (
+            f"Each tile of {scene.uri} is fetched about {float(waste):.1f} times an epoch. Use "
+            "tiles of about 1 MB or less, or windows that are smaller or overlap less."
         )
-    features = without_unwritten(version, array, attributes_of(array))
-    return features, [tiling_of(dimension) for dimension in array.schema.domain]
-
-
-def _spans(axes: Sequence[TiledAxis], cell_bytes: int, uri: str) -> list[int]:
-    sizes = tuple(tiled.axis.size for tiled in axes)
-    if (nbytes := cell_bytes * math.prod(sizes)) > MAX_WINDOW_BYTES:
-        raise RecipeError(
-            f"{CALL}: a window of {uri} has shape {sizes} and takes {nbytes:,} bytes; the limit "
-            "is 2 GiB. Use a smaller window."
-        )
-    spans = chunk_spans(axes, cell_bytes)
-    pairs = zip(axes, spans, strict=True)
-    if math.prod(-(-a.axis.count // max(a.windows(span), 1)) for a, span in pairs) > MAX_CHUNKS:
-        raise RecipeError(
-            f"{CALL}: what was written to {uri} spans {tuple(a.axis.length for a in axes)} cells, "
-            f"which is more than {MAX_CHUNKS:,} chunks. Keep distant parts in arrays of their own."
-        )
-    return spans
-
-
-def _remarks(
-    version: ArrayVersion, axes: Sequence[TiledAxis], spans: Sequence[int], cell_bytes: int
-) -> list[str]:
-    uri, remarks = version.pinned.uri, []
-    waste = math.prod(axis.waste(span) for axis, span in zip(axes, spans, strict=True))
-    total = cell_bytes * math.prod(tiled.axis.length for tiled in axes)
-    if waste > NOTABLE_WASTE and total > MAX_BYTES:
-        remarks.append(
-            f"Each tile of {uri} is fetched about {float(waste):.1f} times an epoch. Use tiles of "
-            "about 1 MB or less, or windows that are smaller or overlap less."
-        )
-    if version.is_consolidated:
-        remarks.append(
-            f"{uri} was consolidated, so cells that were never written cannot be told from data. "
-            "If it had any, filter out the windows that hold fill values."
-        )
-    return remarks
+    for layer in scene.layers:
+        if layer.is_consolidated:
+            yield (
+                f"{layer.pinned.uri} was consolidated, so cells that were never written cannot be "
+                "told from data. If it had any, filter out the windows that hold fill values."
+            )

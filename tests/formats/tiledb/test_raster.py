@@ -143,8 +143,6 @@ def test_overlap_bounds_the_distance_of_windows_that_share_a_cell(case, data):
 def test_a_split_shares_no_cell(tmp_path):
     uri = write_raster(tmp_path / "a", (2, 2), x=numbered((120, 40)))
     feed = feeds.read_tiledb_windows(uri, SlidingWindow((4, 4), 2))
-    with pytest.raises(RecipeError, match="overlap"):
-        feed.train_test_split(0.2)
     train, test = (np.array(rows(side, "x")) for side in feed.train_test_split(0.2, shuffle=False))
     assert len(train) > 2 * len(test) > 0
     assert not np.intersect1d(train, test).size
