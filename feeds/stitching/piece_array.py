@@ -4,6 +4,8 @@ Format 1: the dimension `piece` is a piece's number, and the attribute `cells` i
 row-major order and little-endian. Each `add` is one fragment, which TileDB commits whole or not at
 all, and of two cells with one number it shows the later. So writers need no lock and no recovery.
 A metadata entry, `feeds.stitch.<digest>`, holds JSON that says what the pieces are.
+
+Format 2 adds `margin` to that JSON, and is written only for pieces that have one.
 """
 
 import contextlib
@@ -29,16 +31,20 @@ from feeds.formats.tiledb.stitched import DESCRIPTION_KEY
 from feeds.formats.tiledb.version import now
 from feeds.order.arrays import Array, offsets_of
 
-FORMAT = 1
+FORMAT = 2
 LAST = 2**62  # the largest number; as a timestamp, it shows writers whose clocks are ahead
 NUMBERS_AT_A_TIME = 1 << 20
 
 Description = dict[str, Any]
 
 
+def format_of(description: Description) -> int:
+    return FORMAT if "margin" in description else 1
+
+
 def describe(array: Any, description: Description) -> None:
     """Writers that disagree use different keys, so neither hides the other."""
-    text = json.dumps({"format": FORMAT, **description}, sort_keys=True)
+    text = json.dumps({"format": format_of(description), **description}, sort_keys=True)
     array.meta[DESCRIPTION_KEY + digest(text)] = text
 
 

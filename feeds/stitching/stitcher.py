@@ -1,17 +1,22 @@
 """Putting pieces back together as they come, in any order."""
 
 import threading
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from feeds.core.errors import DataError, RecipeError, flag
+from feeds.core.errors import DataError, FeedWarning, RecipeError, flag, whole_number
 from feeds.order.arrays import Array
-from feeds.windows import arrays, sliding
+from feeds.windows import arrays, outputs, sliding
 from feeds.windows.canvas import Blend, Canvas, Pattern
+from feeds.windows.outputs import Scale
 from feeds.windows.sliding import SlidingWindow
+
+if TYPE_CHECKING:
+    from feeds.stitching.likeness import Likeness
 
 MAX_PIECES = 2**31
 NAMED_PIECES = 5
@@ -35,19 +40,35 @@ class Stitcher:
     a TileDB URI, any number of processes may `add`, each to a copy or to a Stitcher of its own with
     the same arguments. Their pieces wait in `<out>.pieces` until one process calls `result`.
     `config` holds TileDB settings, and `overwrite` lets the result replace an array.
+
+    `shape` and the origins are the input's. With `channels`, a piece is that many classes and then
+    the axes that are cut. `scale` is its size over the input's, and `margin` the cells that it then
+    lacks at each end. `like`, a TileDB URI, lends the result its shape, coordinates and metadata.
     """
 
     def __init__(
         self,
         window: SlidingWindow,
-        shape: Sequence[int],
+        shape: Sequence[int] | None = None,
         *,
         blend: Blend = "avg",
         out: str | PathLike[str] | None = None,
         config: Mapping[str, Any] | None = None,
         overwrite: bool = False,
+        channels: int | None = None,
+        scale: Scale = 1,
+        margin: int | Sequence[int] = 0,
+        like: str | PathLike[str] | None = None,
     ) -> None:
         self._window = sliding.require_window(window, "Stitcher")
+        overwrite = flag("Stitcher's overwrite", overwrite)
+        if out is None and (config is not None or overwrite or like is not None):
+            raise RecipeError(
+                "Stitcher: config=, overwrite= and like= need out=, the array to write."
+            )
+        likeness = None if like is None else _likeness(like, config, window, shape)
+        if (shape := likeness.shape if shape is None and likeness else shape) is None:
+            raise RecipeError("Stitcher needs the shape that was cut, or like=, an array of it.")
         pattern = sliding.pattern_of(window, shape, blend, "Stitcher")
         self._grid = pattern.grid
         if self._grid.count > MAX_PIECES:
@@ -55,16 +76,31 @@ class Stitcher:
                 f"Stitcher takes at most {MAX_PIECES:,} pieces, but {window} cuts "
                 f"{self._grid.shape} into {self._grid.count:,}. Use a larger stride."
             )
+        scales = outputs.scales_of(window, scale, "Stitcher")
+        pattern = outputs.scaled(pattern, scales, "Stitcher")
+        pattern = outputs.cropped(pattern, window, margin, "Stitcher")
+        axes: list[int | None] = list(range(len(window.size)))
+        self._channels = None if channels is None else whole_number("Stitcher's channels", channels)
+        if self._channels:
+            axes = [None, *sliding.cut_axes(window)]
+            pattern = outputs.arranged(pattern, axes, self._channels)
+        self._outputs = pattern.grid
         self._stitch: _Stitch
-        overwrite = flag("Stitcher's overwrite", overwrite)
-        if out is not None:
+        if out is None:
+            self._stitch = _MemoryStitch(pattern)
+        else:
             from feeds.stitching.stored_stitch import StoredStitch
 
-            self._stitch = StoredStitch(window, pattern, out, config, overwrite)
-        elif config is not None or overwrite:
-            raise RecipeError("Stitcher: config= and overwrite= need out=, the array to write.")
-        else:
-            self._stitch = _MemoryStitch(pattern)
+            lent = likeness.lent(axes, scales) if likeness else []
+            metadata = likeness.metadata if likeness else {}
+            self._stitch = StoredStitch(window, pattern, out, config, overwrite, lent, metadata)
+        if likeness and likeness.metadata and set(scales) != {1}:
+            warnings.warn(
+                f"Stitcher copies the metadata of {likeness.uri} unchanged, at scale={scale!r}. "
+                "If it holds a cell's size, as a geotransform does, correct that in the result.",
+                FeedWarning,
+                stacklevel=2,
+            )
         sliding.warn_of_gaps(window, pattern, "Stitcher")
 
     def add(self, pieces: Iterable[Any], origins: Any) -> None:
@@ -78,9 +114,15 @@ class Stitcher:
                 f"Stitcher: {self._window} has no piece at {origin} in shape {self._grid.shape}. "
                 "Use the window and the shape that were cut."
             )
+        for piece in pieces if self._channels else ():
+            if piece.shape[:1] != (self._channels,):
+                raise DataError(
+                    f"Stitcher: with channels={self._channels}, a piece's first axis is that long, "
+                    f"but one has shape {tuple(piece.shape)}. Put the classes first."
+                )
         numbers, firsts = np.unique(numbers, return_index=True)
         if len(numbers):
-            self._stitch.add([pieces[first] for first in firsts], places[firsts], numbers)
+            self._stitch.add([pieces[at] for at in firsts], self._outputs.origins(numbers), numbers)
 
     def missing(self) -> Array:
         """The origins of the pieces that have not come yet: int64 (pieces, axes)."""
@@ -143,6 +185,20 @@ class _MemoryStitch:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
+
+
+def _likeness(
+    like: object, config: object, window: SlidingWindow, shape: Sequence[int] | None
+) -> "Likeness":
+    from feeds.stitching.likeness import Likeness
+
+    found = Likeness.of(like, config, window)
+    given = found.shape if shape is None else sliding.grid_of(window, shape, "Stitcher").shape
+    if any(given[axis] != found.shape[axis] for axis in sliding.cut_axes(window)):
+        raise RecipeError(
+            f"Stitcher: shape is {given}, but like={found.uri} has {found.shape}. Leave shape out."
+        )
+    return found
 
 
 def _detached(piece: Any) -> Any:

@@ -1,7 +1,7 @@
 """Stitching into TileDB: pieces are stored as they come, and blended block by block at the end."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,8 +11,9 @@ from feeds.core.errors import DataError, FeedWarning, RecipeError, StateError
 from feeds.formats.tiledb.address import Address, twice
 from feeds.formats.tiledb.replacing import whole_array
 from feeds.order.arrays import Array
-from feeds.order.windows import Box, Grid, piece_ends
+from feeds.order.windows import Box, piece_ends
 from feeds.stitching import piece_array
+from feeds.stitching.likeness import Dimension
 from feeds.stitching.piece_array import Description, PieceArray
 from feeds.stitching.result_array import ResultArray
 from feeds.storage.base import AccessError
@@ -32,9 +33,17 @@ class StoredStitch:
     remedy = "Add them, and call result() only after every process has finished adding."
 
     def __init__(
-        self, window: SlidingWindow, pattern: Pattern, out: object, config: object, overwrite: bool
+        self,
+        window: SlidingWindow,
+        pattern: Pattern,
+        out: object,
+        config: object,
+        overwrite: bool,
+        dimensions: Sequence[Dimension | None],
+        metadata: Mapping[str, object],
     ) -> None:
         self._window, self._pattern, self._overwrite = window, pattern, overwrite
+        self._dimensions, self._metadata = dimensions, metadata
         self._out = Address.of(out, config, "Stitcher")
         self._pieces = PieceArray(Address(f"{self._out.uri}.pieces", self._out.config))
         self._agreed: Description | None = None
@@ -86,9 +95,13 @@ class StoredStitch:
     def _describe(self, pattern: Pattern, dtype: str) -> Description:
         window = self._window
         is_whole = window.value % 1 == 0
-        return {
-            "size": list(window.size),
-            "stride": list(window.stride),
+        rules = [axis.rule for axis in self._pattern.grid.axes]
+        margins = (
+            {"margin": list(map(pattern.margin, range(len(rules))))} if pattern.margins else {}
+        )
+        return margins | {
+            "size": [rule.size for rule in rules],
+            "stride": [rule.stride for rule in rules],
             "edge": window.edge,
             "value": str(int(window.value) if is_whole else window.value),  # JSON has no NaN
             "squeeze": bool(window.squeeze),
@@ -156,7 +169,7 @@ class StoredStitch:
             return canvas.finish()
 
         with self._pieces.opened() as pieces:
-            result = ResultArray(self._out)
+            result = ResultArray(self._out, self._dimensions, self._metadata)
             result.write(pattern.grid, pattern.result_dtype(dtype), blended, description)
 
     def _read(
@@ -165,7 +178,7 @@ class StoredStitch:
         """The pieces on a box, in the order of `slice`, so that sums round as in `unslice`."""
         numbers = pattern.grid.numbers_touching(box)
         origins, item = pattern.grid.origins(numbers), np.dtype(dtype).newbyteorder("<")
-        shapes = _piece_shapes(pattern.grid, origins)[:, pattern.kept]
+        shapes = _piece_shapes(pattern, origins)[:, pattern.kept]
         sizes = shapes.prod(axis=1) * item.itemsize
         step = max(READ_BYTES // int(sizes.max(initial=1)), 1)
         for start in range(0, len(numbers), step):
@@ -176,11 +189,13 @@ class StoredStitch:
 
 
 def _differences(stored: Description, own: Description) -> str:
-    differing = [key for key in own if stored.get(key) != own[key]]
-    return ", ".join(f"{key} {stored.get(key)!r}, not {own[key]!r}" for key in differing)
+    differing = [key for key in own | stored if stored.get(key) != own.get(key)]
+    return ", ".join(f"{key} {stored.get(key)!r}, not {own.get(key)!r}" for key in differing)
 
 
-def _piece_shapes(grid: Grid, origins: Array) -> Array:
+def _piece_shapes(pattern: Pattern, origins: Array) -> Array:
+    grid = pattern.grid
     lengths = np.broadcast_to(grid.shape, origins.shape)
     shapes: Array = piece_ends([axis.rule for axis in grid.axes], lengths, origins) - origins
+    shapes -= [2 * pattern.margin(at) for at in range(len(grid.axes))]
     return shapes

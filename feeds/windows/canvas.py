@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, Literal
 
@@ -26,18 +26,23 @@ class Pattern:
     kept: tuple[int, ...]  # the axes that a piece has; the others were squeezed
     blend: Blend
     value: float
+    margins: Mapping[int, int] = field(default_factory=dict)  # by axis: what a piece's ends lack
 
     def fitted_to(self, shape: Sequence[int]) -> "Pattern":
         """With the axes that are not cut as long as in a piece of this shape."""
         axes = list(self.grid.axes)
         for at, length in zip(self.kept, shape, strict=False):
-            if not axes[at].is_cut:
+            if not axes[at].is_cut and at not in self.margins:
                 axes[at] = Axis(replace(axes[at].rule, size=WHOLE, stride=0), length)
         return replace(self, grid=Grid(tuple(axes)))
 
     def piece_shape(self, origin: Sequence[int]) -> list[int]:
         """With the squeezed axes."""
-        return [axis.piece_size(at) for axis, at in zip(self.grid.axes, origin, strict=True)]
+        pairs = enumerate(zip(self.grid.axes, origin, strict=True))
+        return [axis.piece_size(start) - 2 * self.margin(at) for at, (axis, start) in pairs]
+
+    def margin(self, axis: int) -> int:
+        return self.margins.get(axis, 0)
 
     def unsqueezed(self, piece: Any, origin: Sequence[int]) -> Any:
         shape = self.piece_shape(origin)
@@ -46,14 +51,15 @@ class Pattern:
             raise DataError(
                 f"the piece at {tuple(origin)} has shape {tuple(piece.shape)}, not {expected}. "
                 "Pieces keep the window's axes, and its size on those that it cuts; on the others "
-                "they agree with each other."
+                "they agree with each other. A Stitcher takes others with channels=, scale= or "
+                "margin=, and Sliced with scale=."
             )
         return piece if len(expected) == len(shape) else piece.reshape(shape)
 
     def uncovered_share(self) -> float:
         """How much of the cells no piece lies on."""
-        axes = [axis for axis in self.grid.axes if axis.is_cut and axis.length]
-        return 1 - math.prod(_covered(axis) / axis.length for axis in axes)
+        axes = [(axis, self.margin(at)) for at, axis in enumerate(self.grid.axes) if axis.length]
+        return 1 - math.prod(_covered(axis, margin) / axis.length for axis, margin in axes)
 
     def result_dtype(self, dtype: str) -> str:
         if not arrays.is_whole(dtype):
@@ -69,10 +75,11 @@ class Pattern:
             return "int64"
         return result if result.startswith(("float64", "float128", "complex")) else "float32"
 
-    def weights(self, axis: Axis) -> Array:
-        if self.blend == "gaussian" and axis.reach:
-            return gaussian(axis.size)
-        return np.ones(axis.size)
+    def weights(self, at: int) -> Array:
+        """Of the cells of a piece along an axis, its margins included."""
+        axis, margin = self.grid.axes[at], self.margin(at)
+        inner = gaussian if self.blend == "gaussian" and axis.reach else np.ones
+        return np.pad(inner(axis.size - 2 * margin), margin)
 
 
 class Canvas:
@@ -97,8 +104,12 @@ class Canvas:
         piece = self._pattern.unsqueezed(piece, origin)
         require_dtype(arrays.dtype_name(piece), self._dtype, origin)
         target, source = [], []
+        if self._pattern.margins:
+            origin = [start + self._pattern.margin(at) for at, start in enumerate(origin)]
         for start, size, (low, high) in zip(origin, piece.shape, self._box, strict=True):
             first, stop = max(start, low), min(start + size, high)
+            if first >= stop and self._pattern.margins:  # only its margin lies in the box
+                return
             target.append(slice(first - low, stop - low))
             source.append(slice(first - start, stop - start))
         self._accumulate(arrays.like(piece, self._total), tuple(source), tuple(target))
@@ -112,7 +123,7 @@ class Canvas:
             return np.full([high - low for low, high in self._box], value, dtype)
         for at, (axis, span) in enumerate(zip(pattern.grid.axes, self._box, strict=True)):
             if axis.reach and pattern.blend != "sum":
-                cover = axis.cover(pattern.weights(axis), *span)
+                cover = axis.cover(pattern.weights(at), *span)
                 total /= self._factor(np.where(cover > 0, cover, 1), at)
         _check_range(total, dtype)
         return arrays.as_dtype(self._filled(total, dtype), dtype)
@@ -126,10 +137,12 @@ class Canvas:
         shape = tuple(high - low for low, high in self._box)
         self._total = arrays.zeros(shape, pattern.total_dtype(self._dtype), piece)
         if pattern.blend == "gaussian" and any(axis.reach for axis in pattern.grid.axes):
-            axes = list(enumerate(pattern.grid.axes))
-            factors = [self._factor(pattern.weights(axis), at) for at, axis in axes if axis.reach]
+            # `add` indexes these without the margins.
+            inner = [np.trim_zeros(pattern.weights(at)) for at in range(len(shape))]
+            axes = enumerate(pattern.grid.axes)
+            factors = [self._factor(inner[at], at) for at, axis in axes if axis.reach]
             weights = reduce(lambda product, factor: product * factor, factors)
-            self._weights = arrays.library(piece).broadcast_to(weights, [a.size for _, a in axes])
+            self._weights = arrays.library(piece).broadcast_to(weights, list(map(len, inner)))
 
     def _accumulate(self, piece: Any, source: tuple[slice, ...], target: tuple[slice, ...]) -> None:
         total = self._total
@@ -166,21 +179,22 @@ class Canvas:
 
     def _filled(self, total: Any, dtype: str) -> Any:
         for at, (axis, span) in enumerate(zip(self._pattern.grid.axes, self._box, strict=True)):
-            if axis.is_cut and not (cover := axis.cover(np.ones(axis.size), *span)).all():
+            may_lack = axis.is_cut or at in self._pattern.margins
+            if may_lack and not (cover := axis.cover(self._pattern.weights(at), *span)).all():
                 value = arrays.fill_value(self._pattern.value, dtype, "the stitched array")
                 bits = value - 2**64 if dtype == "uint64" and value >= 2**63 else value
                 total[arrays.along(at, arrays.like(np.flatnonzero(cover == 0), total))] = bits
         return total
 
 
-def _covered(axis: Axis) -> int:
+def _covered(axis: Axis, margin: int) -> int:
     if not axis.count:
         return 0
-    last = axis.start(axis.count - 1)
-    cells = min(axis.size, axis.length - last)
+    size, length, last = axis.size - 2 * margin, axis.length - margin, axis.start(axis.count - 1)
+    cells = max(min(size, length - last), 0)
     if axis.count > 1:  # "nopad" may have moved the last piece closer
-        cells += min(axis.size, last - axis.start(axis.count - 2))
-        cells += (axis.count - 2) * min(axis.size, axis.rule.stride)
+        cells += min(size, last - axis.start(axis.count - 2))
+        cells += (axis.count - 2) * min(size, axis.rule.stride)
     return cells
 
 

@@ -10,12 +10,15 @@ import torch
 from feeds.core.errors import DataError, RecipeError, nearest_names, one_of, whole_number
 from feeds.core.schema import column_names
 from feeds.order.windows import Grid
-from feeds.windows import sliding
-from feeds.windows.canvas import BLENDS, Blend, Canvas
+from feeds.windows import arrays, outputs, sliding
+from feeds.windows.canvas import BLENDS, Blend, Canvas, Pattern
+from feeds.windows.outputs import Scale
 from feeds.windows.sliding import SlidingWindow
 
 Keys = str | Iterable[str] | None
 Origin = tuple[int, ...]
+
+TENSOR = "tensor"  # the key under which a plain module's input and output go
 
 
 class Sliced(torch.nn.Module):
@@ -26,30 +29,38 @@ class Sliced(torch.nn.Module):
     `shape` is the stitched shape, where the input does not give it: without `slice` keys, `module`
     runs once and returns lists of pieces. Outside `mode`, `module` runs on the whole batch.
     `pieces_per_call` joins several pieces along the batch axis: faster, at a cost in memory.
+
+    Without `slice`, `module` goes from one tensor to another. `scale` is an output's size over the
+    input's. An output may have other whole axes than the input, such as one of classes.
     """
 
     _has_warned = False  # once, though inputs may come in many shapes
 
     def __init__(
         self,
-        module: Callable[[dict[str, Any]], Mapping[str, Any]],
+        module: Callable[[Any], Any],
         window: SlidingWindow,
         *,
-        slice: Keys,
+        slice: Keys | EllipsisType = ...,
         unslice: Keys | EllipsisType = ...,
         shape: Sequence[int] | None = None,
         blend: Blend = "avg",
         mode: Literal["train", "eval"] | None = None,
         pieces_per_call: int = 1,
+        scale: Scale = 1,
     ) -> None:
         super().__init__()
         if not callable(module):
-            raise RecipeError(f"Sliced takes a module from dict to dict, not {module!r}.")
+            raise RecipeError(f"Sliced takes a module or a function, not {module!r}.")
         one_of("Sliced's blend", blend, BLENDS)
         one_of("Sliced's mode", mode, (None, "train", "eval"))
         self.module = module
         self._window = sliding.require_window(window, "Sliced")
-        self._slice = _keys(slice, "Sliced's slice")
+        self._is_plain = slice is ...
+        if self._is_plain and unslice is not ...:
+            raise RecipeError("Sliced: unslice= names keys of a dict, so it needs slice= too.")
+        self._slice = (TENSOR,) if slice is ... else _keys(slice, "Sliced's slice")
+        self._scales = outputs.scales_of(window, scale, "Sliced", first=1)
         self._unslice = self._slice if unslice is ... else _keys(unslice, "Sliced's unslice")
         self._shape = None if shape is None else sliding.grid_of(window, shape, "Sliced").shape
         self._blend, self._mode = blend, mode
@@ -62,42 +73,64 @@ class Sliced(torch.nn.Module):
                 "out pieces_per_call, or give that axis the size -1."
             )
 
-    def forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        if self._mode not in (None, "train" if self.training else "eval"):
-            return self._call(batch, ())
-        if not self._slice:
-            output = self._call(batch, self._unslice)
-            shape, blend = self._shape or (), self._blend
-            return output | {
-                key: self._window.unslice(output[key], shape, blend=blend) for key in self._unslice
-            }
-        return self._piecewise(batch, self._grid(batch))
+    def forward(self, batch: Any) -> Any:
+        if not self._is_plain:
+            return self._forward(batch)
+        if not isinstance(batch, torch.Tensor):
+            raise RecipeError(
+                f"Sliced got a {type(batch).__name__}, not a tensor. For a module from dict to "
+                "dict, name the keys to cut in slice=."
+            )
+        return self._forward({TENSOR: batch})[TENSOR]
 
     def extra_repr(self) -> str:
-        return f"{self._window}, slice={self._slice}, unslice={self._unslice}"
+        keys = f", slice={self._slice}, unslice={self._unslice}"
+        return f"{self._window}{'' if self._is_plain else keys}"
+
+    def _forward(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if self._mode not in (None, "train" if self.training else "eval"):
+            return self._call(batch, ())
+        if self._slice:
+            return self._piecewise(batch, self._grid(batch))
+        output, pattern = self._call(batch, self._unslice), self._pattern(self._shape or ())
+        for key in self._unslice:
+            if len(pieces := list(output[key])) != pattern.grid.count:
+                raise DataError(
+                    f"Sliced: output {key!r} has {len(pieces)} pieces, but {self._window} cuts "
+                    f"shape={self._shape} into {pattern.grid.count}. Return every piece."
+                )
+            stitch = _Stitch(key, pattern)
+            stitch.add(pieces, list(pattern.grid))
+            output[key] = stitch.finish()
+        return output
+
+    def _pattern(self, shape: Sequence[int]) -> Pattern:
+        pattern = sliding.pattern_of(self._window, shape, self._blend, "Sliced")
+        pattern = outputs.scaled(pattern, self._scales, "Sliced")
+        if self._unslice and not self._has_warned and pattern.uncovered_share():
+            self._has_warned = True
+            sliding.warn_of_gaps(self._window, pattern, "Sliced")
+        return pattern
 
     def _piecewise(self, batch: Mapping[str, Any], grid: Grid) -> dict[str, Any]:
-        pattern = sliding.pattern_of(self._window, self._shape or grid.shape, self._blend, "Sliced")
+        pattern = self._pattern(self._shape or grid.shape)
         if pattern.grid.count != grid.count:
             raise DataError(
                 f"Sliced: the input, {grid.shape}, has {grid.count} pieces, but "
                 f"shape={self._shape} takes {pattern.grid.count}. Leave shape out."
             )
-        if self._unslice and not self._has_warned and pattern.uncovered_share():
-            self._has_warned = True
-            sliding.warn_of_gaps(self._window, pattern, "Sliced")
-        canvases = {key: Canvas(pattern) for key in self._unslice}
+        stitches = {key: _Stitch(key, pattern) for key in self._unslice}
         listed: dict[str, list[Any]] = {}
         repeated: set[str] = set()
         for origins, inputs in self._calls(batch, grid.shape[0], pattern.grid):
             for key, value in self._call(inputs, self._unslice).items():
-                if key in canvases:
-                    _add(canvases[key], key, value, origins)
+                if key in stitches:
+                    stitches[key].add(_parted(key, value, len(origins)), origins)
                 elif key in inputs and key not in self._slice and value is inputs[key]:
                     repeated.add(key)
                 else:
                     listed.setdefault(key, []).append(value)
-        stitched = {key: canvas.finish() for key, canvas in canvases.items()}
+        stitched = {key: stitch.finish() for key, stitch in stitches.items()}
         return {key: batch[key] for key in batch if key in repeated} | listed | stitched
 
     def _grid(self, batch: Mapping[str, Any]) -> Grid:
@@ -135,9 +168,34 @@ class Sliced(torch.nn.Module):
                 yield [origin for origin, _ in group], {key: inputs[key] for key in batch}
 
     def _call(self, inputs: Mapping[str, Any], needed: Sequence[str]) -> dict[str, Any]:
+        if self._is_plain:
+            return {TENSOR: self.module(inputs[TENSOR])}
         output = self.module(dict(inputs))
         _require(output, needed, "the module's output")
         return dict(output)
+
+
+class _Stitch:
+    """One output. Its first piece shows which axes it has."""
+
+    def __init__(self, key: str, pattern: Pattern) -> None:
+        self._key, self._pattern = key, pattern
+        self._axes: list[int | None] = []
+        self._canvas = Canvas(pattern)
+
+    def add(self, pieces: Sequence[Any], origins: Sequence[Origin]) -> None:
+        try:
+            if pieces and not self._axes:
+                shape = arrays.as_numbers(pieces[0], "a piece").shape
+                self._axes = outputs.axes_for(self._pattern, shape)
+                self._canvas = Canvas(outputs.arranged(self._pattern, self._axes))
+            for piece, origin in zip(pieces, origins, strict=True):
+                self._canvas.add(piece, [0 if at is None else origin[at] for at in self._axes])
+        except DataError as error:
+            raise DataError(f"Sliced, output {self._key!r}: {error}") from None
+
+    def finish(self) -> Any:
+        return self._canvas.finish()
 
 
 def _keys(keys: Keys, what: str) -> tuple[str, ...]:
@@ -167,8 +225,8 @@ def _repeated(value: Any, rows: int, times: int) -> Any:
     return value * times if times > 1 and isinstance(value, list) and len(value) == rows else value
 
 
-def _add(canvas: Canvas, key: str, value: Any, origins: list[Origin]) -> None:
-    count = len(origins)
+def _parted(key: str, value: Any, count: int) -> Sequence[torch.Tensor]:
+    """The output of a call, as the pieces that it was given."""
     if not isinstance(value, torch.Tensor):
         raise DataError(f"Sliced: output {key!r} is a {type(value).__name__}, not a tensor.")
     if count > 1 and (not value.ndim or len(value) % count):
@@ -176,9 +234,4 @@ def _add(canvas: Canvas, key: str, value: Any, origins: list[Origin]) -> None:
             f"Sliced: output {key!r} has shape {tuple(value.shape)}, whose first axis cannot be "
             f"shared among the {count} pieces of the call."
         )
-    pieces = value.unflatten(0, (count, -1)).unbind() if count > 1 else [value]
-    try:
-        for piece, origin in zip(pieces, origins, strict=True):
-            canvas.add(piece, origin)
-    except DataError as error:
-        raise DataError(f"Sliced, output {key!r}: {error}") from None
+    return value.unflatten(0, (count, -1)).unbind() if count > 1 else [value]

@@ -253,8 +253,8 @@ def test_format_1_is_read_and_a_newer_one_refused(tmp_path):
     stitcher.add(PIECES[7:], ORIGINS[7:])
     assert np.array_equal(read_raster(stitcher.result()), X)
     with tiledb.open(str(tmp_path / "done"), "w") as array:
-        array.meta["feeds.stitch.new"] = json.dumps({"format": 2})
-    with pytest.raises(StateError, match=r"format version 2.*Upgrade"):
+        array.meta["feeds.stitch.new"] = json.dumps({"format": 3})
+    with pytest.raises(StateError, match=r"format version 3.*Upgrade"):
         Stitcher(WINDOW, X.shape, out=tmp_path / "done")
 
 
