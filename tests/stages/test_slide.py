@@ -15,7 +15,8 @@ from feeds.columns.rows import concat_rows, permute_rows
 from feeds.loader.devices import Accelerator
 from feeds.stages.slide import Slide
 from tests.reading import batches, rows, write_parts
-from tests.windows.plain import cases, numbered, shapes
+from tests.tiledb_arrays import rest_on_other_ranks
+from tests.windows.plain import cases, numbered, plain_pieces, shapes
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*too small for one piece")
 
@@ -182,3 +183,22 @@ def test_a_bad_recipe_fails_at_the_call(columns, window, message):
 def test_rows_that_do_not_fit_are_an_error(data, window, message):
     with pytest.raises(DataError, match=message):
         rows(feeds.from_columns(data).slide(list(data), window), "x")
+
+
+@pytest.mark.parametrize("size", [(4, 5, -1), (4, 5), (-1, 4, 5)])
+@pytest.mark.parametrize("edge", ["drop", "partial", "mirror"])
+@pytest.mark.parametrize("sides", [[(9, 11), (9, 11)], [(9, 11), (6, 7)]])
+def test_an_image_and_its_mask_are_cut_together(size, edge, sides):
+    axis = 0 if size[0] == -1 else -1
+    masks = [numbered(shape) for shape in sides]
+    images = [np.stack([mask, -mask, 2 * mask], axis) for mask in masks]
+    data = {"mask": masks, "image": images}
+    data = {name: np.stack(rows) for name, rows in data.items()} if len({*sides}) == 1 else data
+    feed = feeds.from_columns(data).slide(["mask", "image"], SlidingWindow(size, 3, edge=edge))
+    flat = SlidingWindow((4, 5), 3, edge=edge)
+    pieces = [piece for mask in masks for _, piece in plain_pieces(mask, flat)]
+    assert rows(feed, "mask") == [piece.tolist() for piece in pieces]
+    assert rows(feed, "image") == [np.stack([p, -p, 2 * p], axis).tolist() for p in pieces]
+    assert feed.count(local=True) == len(pieces)
+    expected, resumed = rest_on_other_ranks(feed.shuffle(), "image", 2)
+    assert resumed == expected
