@@ -21,12 +21,12 @@ from benchmarks import workloads
 ROOT = Path(__file__).parent.parent
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 MB = 1 << 20
+DATA = Path(tempfile.gettempdir()) / "feeds-benchmarks"
 
 
 def parser(description: str | None, names: Sequence[str] = ()) -> argparse.ArgumentParser:
     flags = argparse.ArgumentParser(description=description)
-    default = Path(tempfile.gettempdir()) / "feeds-benchmarks"
-    flags.add_argument("--data", type=Path, default=default, help="where the data sets are kept")
+    flags.add_argument("--data", type=Path, default=DATA, help="where the data sets are kept")
     flags.add_argument("--scale", type=int, default=1, help="1 suits two cores")
     flags.add_argument("--rounds", type=int, default=3)
     choices = list(workloads.BATCH)

@@ -69,7 +69,7 @@ class Conveyor:
                 if self._stop.is_set():  # too early for `stop` to have seen this one
                     raise Stopped
                 for some in steps(fetching, cursor, delivery, rank):
-                    cursor, losses = Cursor._make(some.cursors[-1].tolist()), 0
+                    cursor, losses = some.cursor(-1), 0
                     yield some
             except Lost as loss:
                 if (losses := losses + 1) >= MAX_LOSSES:

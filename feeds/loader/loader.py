@@ -100,7 +100,7 @@ class Loader:
                 self._take_over(loop)
                 self._move(loop.parked_at)
                 loop.parked_at, moves = None, self._moves
-            if steps.ends_epoch and steps.cursors[0, 0] >= end:
+            if steps.ends_epoch and steps.cursor(0).epoch >= end:
                 return
             if moves != self._moves:
                 end = self._end_of_loop()
@@ -245,7 +245,7 @@ class Loader:
         self._settle()
         if reached := self._reached:
             steps, step = reached
-            self._cursor, self._reached = Cursor._make(steps.cursors[step].tolist()), None
+            self._cursor, self._reached = steps.cursor(step), None
         return self._cursor
 
     def _settle(self) -> None:

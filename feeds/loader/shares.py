@@ -86,19 +86,6 @@ class Share:
                 places.append(rows[skipped:] - start)
         return permute_rows(parts, Permutation(np.concatenate(places)))
 
-    def cursors(self, rows: Array) -> Array:
-        """The cursor at each of these rows of the epoch, (rows, fields)."""
-        header, inside = self.header, rows - self.first_row
-        if header.marks is None:
-            used = inside + header.key.start + header.key.offset
-            start, size, check = 0 * rows, 0 * rows, np.full_like(rows, header.check)
-        else:
-            number = np.searchsorted(header.marks[:, 0], inside, "right") - 1
-            first, start, size, check = header.marks[number].T
-            used = inside - first + header.key.offset * (start == header.key.start)
-        place = (np.full_like(rows, header.key.epoch), np.full_like(rows, header.key.window))
-        return np.stack([*place, used, rows, start, size, check], axis=1)
-
     def _own_in_turns(self, start: int, stop: int) -> Rows:
         """By their numbers among the rank's units of this round."""
         block, seat = divmod(self._seat, self.header.width)
@@ -195,7 +182,7 @@ def _check(header: Header, key: Key) -> None:
 def _check_resumed(share: Share, cursor: Cursor) -> None:
     if not cursor.row:
         return
-    found = Cursor._make(share.cursors(np.array([cursor.row]))[0].tolist())
+    found = share.header.cursor(cursor.row - share.first_row, cursor.row)
     if found.start != cursor.start or cursor.check not in (0, found.check):
         raise _changed("was saved when this feed chose or ordered the rows there differently")
 
@@ -215,7 +202,7 @@ def _rest_of_batches(share: Share, used: int) -> Share:
     if not used:
         return replace(share, first_unit=0)
     sizes = np.diff(np.maximum(offsets_of(header.sizes), used))
-    at = Cursor._make(share.cursors(np.array([share.first_row + used]))[0].tolist())
+    at = header.cursor(used, share.first_row + used)
     marks = header.marks
     if marks is not None:
         marks = marks[marks[:, 1] >= at.start] - [used, 0, 0, 0]

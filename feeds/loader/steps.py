@@ -1,7 +1,8 @@
 """Shares to steps: where batches end, and what becomes of an epoch's tail."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +16,7 @@ from feeds.order import dealing
 from feeds.order.arrays import Array, offsets_of
 from feeds.order.cursor import Cursor
 from feeds.runtime.server import Delivery
+from feeds.tasks.rounds import Header
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -24,7 +26,7 @@ class Steps:
     rows: Rows
     sizes: list[int]  # this rank's rows in each step
     global_rows: list[int]
-    cursors: Array  # (steps, fields): the cursor after each step
+    cursor: Callable[[int], Cursor]  # after a step; worked out only if it is asked for
     ends_epoch: bool = False
     tally: Tally = field(default_factory=Tally)
 
@@ -104,14 +106,17 @@ class _Epoch:
         self._held = [share for share in self._held if share.end_unit > self._done]
         return self._made(concat_rows(parts), own, np.diff(everyone), cursors)
 
-    def _cursors(self, rows: Array) -> Array:
-        """The cursor at each of these rows of the epoch, which ascend."""
-        bounds = np.searchsorted(rows, [share.first_row for share in self._held[1:]])
-        runs = zip(self._held, np.split(rows, bounds), strict=True)
-        return np.concatenate([share.cursors(own) for share, own in runs if len(own)])
+    def _cursors(self, rows: Array) -> Callable[[int], Cursor]:
+        """Those at these rows of the epoch."""
+        return partial(_cursor_at, [(share.first_row, share.header) for share in self._held], rows)
 
     def _made(
-        self, rows: Rows, sizes: Array, everyone: Array, cursors: Array, valid: Array | None = None
+        self,
+        rows: Rows,
+        sizes: Array,
+        everyone: Array,
+        cursor: Callable[[int], Cursor],
+        valid: Array | None = None,
     ) -> Steps:
         if len(rows):
             self._check(rows)
@@ -122,7 +127,7 @@ class _Epoch:
             rows=rows,
             sizes=sizes.tolist(),
             global_rows=everyone.tolist(),
-            cursors=cursors,
+            cursor=cursor,
             tally=self._tally.drain(),
         )
 
@@ -145,8 +150,8 @@ class _Epoch:
         else:
             raise self._too_few(end - self._done)
         yield from last[:-1]
-        next_epoch = np.array([Cursor(self._start.epoch + 1)])
-        yield replace(last[-1], cursors=next_epoch, ends_epoch=True)
+        next_epoch = Cursor(self._start.epoch + 1)
+        yield replace(last[-1], cursor=lambda _: next_epoch, ends_epoch=True)
 
     def _without_rest(self, end: int, full: int, rest: int) -> Steps:
         bounds = np.array([end - rest, end])
@@ -160,7 +165,7 @@ class _Epoch:
         if full:
             return self._steps(np.array([self._done, end - rest]))
         nothing = np.zeros(0, np.int64)
-        return self._made(Rows({}, 0), nothing, nothing, nothing)
+        return self._made(Rows({}, 0), nothing, nothing, self._cursors(nothing))
 
     def _padded(self, end: int) -> Steps:
         """The step's own units, repeated: the same copies at any world size."""
@@ -173,7 +178,7 @@ class _Epoch:
         else:
             picks, valid = slots % real, slots < real
         sizes, everyone = np.array([len(picks)]), np.array([len(rows)])
-        return self._made(rows.take(picks), sizes, everyone, sizes, valid)
+        return self._made(rows.take(picks), sizes, everyone, self._cursors(sizes[:0]), valid)
 
     def _split_batches(self, full: int) -> list[Steps]:
         rank, ranks, sizes = self._rank, self._ranks, self._rest_sizes()
@@ -209,3 +214,9 @@ class _Epoch:
             f"Only {rows} rows are left of the epoch, too few to give each of "
             f'{self._ranks} ranks a batch. Use batch(..., tail="pad"), or fewer ranks.'
         )
+
+
+def _cursor_at(rounds: list[tuple[int, Header]], rows: Array, step: int) -> Cursor:
+    row = int(rows[step])
+    first_row, header = next(one for one in reversed(rounds) if one[0] <= row)
+    return header.cursor(row - first_row, row)

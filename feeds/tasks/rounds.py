@@ -12,6 +12,7 @@ from feeds.columns.rows import Rows, permute_rows
 from feeds.core.errors import FeedError
 from feeds.core.tally import Tally, checksum
 from feeds.order.arrays import Array, offsets_of, ranges
+from feeds.order.cursor import Cursor
 from feeds.order.merging import Merge
 from feeds.stages.base import Trial
 
@@ -78,6 +79,18 @@ class Header:
     @property
     def ends_epoch(self) -> bool:
         return self.next_key.epoch != self.key.epoch
+
+    def cursor(self, inside: int, row: int) -> Cursor:
+        """That before one of its rows, which is `row` of the epoch."""
+        key = self.key
+        if self.marks is None:
+            return Cursor(
+                key.epoch, key.window, key.start + key.offset + inside, row, check=self.check
+            )
+        number = np.searchsorted(self.marks[:, 0], inside, "right") - 1
+        first, start, size, check = self.marks[number].tolist()
+        used = inside - first + key.offset * (start == key.start)
+        return Cursor(key.epoch, key.window, used, row, start, size, check)
 
     def rows_of_units(self, units: Array) -> Array:
         if self.sizes is None:
