@@ -62,13 +62,13 @@ class Stage(ABC):
 
     def __str__(self) -> str:
         """By default, the class with those of its attributes that are plain values."""
-        shown = {name: value for name, value in vars(self).items() if _is_plain(value)}
+        shown = {name: value for name, value in vars(self).items() if is_plain(value)}
         return f"{type(self).__name__}({', '.join(f'{n}={v!r}' for n, v in shown.items())})"
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     if isinstance(value, list | tuple | dict):
-        return all(map(_is_plain, value.items() if isinstance(value, dict) else value))
+        return all(map(is_plain, value.items() if isinstance(value, dict) else value))
     return isinstance(value, str | bytes | int | float | None)
 
 

@@ -18,8 +18,8 @@ from feeds.core.errors import DataError, FeedError, RecipeError, one_of, whole_n
 from feeds.core.schema import Schema, column_names, field_named, with_members
 from feeds.core.tally import Tally
 from feeds.order.seeds import Purpose, bits
-from feeds.stages.base import Calls, Context, NativeStage, Spec, Trial
-from feeds.stages.calling import FORMATS, Callee, function_name
+from feeds.stages.base import Calls, Context, NativeStage, Spec, Trial, is_plain
+from feeds.stages.calling import FORMATS, Callee, class_arguments, function_name
 
 # These decide how rows are cut into calls, which seeds follow. Saved states rely on them.
 CALL_BYTES = 8 << 20
@@ -36,8 +36,11 @@ class FunctionOptions(TypedDict, total=False):
     schema: Mapping[str, Any] | None
     batch_size: int | None
     version: str | int | None
+    args: Mapping[str, Any] | None
     num_cpus: float | None
+    num_gpus: float | None
     memory: float | None
+    concurrency: int | None
 
 
 class Function(NativeStage):
@@ -58,23 +61,26 @@ class Function(NativeStage):
         schema: Mapping[str, Any] | None = None,
         batch_size: int | None = None,
         version: str | int | None = None,
+        args: Mapping[str, Any] | None = None,
         num_cpus: float | None = None,
+        num_gpus: float | None = None,
         memory: float | None = None,
+        concurrency: int | None = None,
     ) -> None:
         """`ordinal` counts the earlier functions that have a seed."""
         if not callable(fn):
             raise RecipeError(f"{call} takes a function or a class, not {fn!r}.")
         one_of(f"{call}'s format", format, FORMATS)
-        asked = {"num_cpus": num_cpus, "memory": memory}
-        self._resources = {name: value for name, value in asked.items() if value is not None}
-        for name, value in self._resources.items():
-            if not isinstance(value, numbers.Real) or not 0 < value < float("inf"):
-                raise RecipeError(f"{call}'s {name} must be above 0, not {value!r}.")
+        self._resources = _resources(call, num_cpus, num_gpus, memory)
+        self._concurrency = (
+            None if concurrency is None else whole_number(f"{call}'s concurrency", concurrency)
+        )
         if schema is not None and rows == "fewer":
             raise RecipeError(f"{call} takes no schema: it returns a boolean for each row.")
         if not isinstance(version, str | int | None):
             raise RecipeError(f"{call}'s version must be text or a whole number, not {version!r}.")
-        self.rows, self._call, self._callee, self._format = rows, call, Callee(fn), format
+        self.rows, self._call, self._format = rows, call, format
+        self._callee = Callee(fn, class_arguments(call, fn, args))
         self.seed = None if seed is None else whole_number(f"{call}'s seed", seed, least=0)
         self._ordinal, self._version = ordinal, version
         self._columns = None if columns is None else column_names(columns, call)
@@ -89,6 +95,11 @@ class Function(NativeStage):
     @property
     def resources(self) -> dict[str, float]:
         return self._resources
+
+    @property
+    def concurrency(self) -> int | None:
+        """The most tasks that may run it at once."""
+        return self._concurrency
 
     def spec(self, schema: Schema) -> Spec:
         reads = None if self._columns is None else with_members(schema, self._columns)
@@ -229,7 +240,23 @@ class Function(NativeStage):
     def description(self) -> str:
         """A random function's draws go by its calls."""
         size = self.seed is not None and self.batch_rows
-        return f"{self} by {size}" if size else str(self)
+        plain = {name: value for name, value in self._callee.args.items() if is_plain(value)}
+        given = f" with {dict(sorted(plain.items()))}" if plain else ""
+        return f"{self}{given} by {size}" if size else f"{self}{given}"
+
+
+def _resources(call: str, cpus: object, gpus: object, memory: object) -> dict[str, float]:
+    asked = {"num_cpus": cpus, "num_gpus": None if gpus == 0 else gpus, "memory": memory}
+    found = {}
+    for name, value in asked.items():
+        if value is None:
+            continue
+        if not isinstance(value, numbers.Real) or not 0 < float(value) < float("inf"):
+            raise RecipeError(f"{call}'s {name} must be above 0, not {value!r}.")
+        found[name] = int(float(value)) if float(value).is_integer() else float(value)
+    if (share := found.get("num_gpus", 0)) > 1 and share % 1:
+        raise RecipeError(f"{call}'s num_gpus must be a whole number or below 1, not {gpus!r}.")
+    return found
 
 
 def _telling_values(rows: Rows) -> Any:
