@@ -16,6 +16,7 @@ from feeds.core.tally import Tally
 from feeds.order.layout import Layout
 from feeds.stages.base import Calls, Context, Trial
 from feeds.stages.functions import FEW_ROWS, TRIED_ROWS
+from feeds.stages.measured import MeasuredStage
 from feeds.tasks.chain import Chain
 from feeds.tasks.pools import Quota, Window
 from feeds.tasks.rounds import Key, Probe, Round
@@ -98,10 +99,12 @@ class SliceStages:
         return max(rows // self.multiple, 1) * self.multiple
 
     def probe(self, window: Window, pieces: Iterator[Rows]) -> tuple[Probe | None, Iterator[Rows]]:
-        """Tries the functions on a few rows. An error is left for the slice that has its row."""
+        """Tries functions and decoders on a few rows. An error is left for its own slice."""
         functions = self.choosing.functions + self.making.functions
         is_given = all(stage.batch_rows for stage in functions) and self.most_bytes == SLICE_BYTES
-        if is_given or not functions:
+        stages = self.choosing.stages + self.making.stages
+        measured = {str(stage) for stage in stages if isinstance(stage, MeasuredStage)}
+        if is_given if functions else not measured:
             return None, pieces
         first, pieces = peeked(pieces, FEW_ROWS)
         found = None
@@ -109,7 +112,7 @@ class SliceStages:
             if trials := self._trials(window, first, count):
                 nbytes = max(trial.nbytes for trial in trials.values())
                 found = Probe(nbytes // count, trials)
-                if len(trials) == len(functions) and nbytes > PROBE_BYTES:
+                if len(trials.keys() - measured) == len(functions) and nbytes > PROBE_BYTES:
                     break
         for count in ROWS_TO_FIND_TYPES:
             if not found or all(trial.is_sure for trial in found.trials.values()):

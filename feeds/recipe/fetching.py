@@ -1,0 +1,41 @@
+"""Where the bytes of `read_files` are fetched, which only a whole recipe can tell."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from feeds.core.schema import Schema
+from feeds.formats.files.source import FilesSource
+from feeds.recipe.recipe import Link, Mix, Recipe
+from feeds.stages.base import NativeStage
+from feeds.stages.fetch import Fetch
+
+
+def fetching(recipe: Recipe, wanted: Collection[str] | None = None) -> Recipe:
+    """The recipe to run: its windows are sized by what they hold, and it delivers bytes."""
+    if not any(isinstance(source, FilesSource) for source, _ in recipe.sources()):
+        return recipe
+    recipe = _sized(recipe, recipe.pool_stages)
+    if _has_bytes(recipe.schema, wanted):
+        return replace(recipe, links=(*recipe.links, Link(Fetch(), recipe.schema)))
+    return recipe
+
+
+def _sized(recipe: Recipe, pool_stages: int) -> Recipe:
+    if isinstance(source := recipe.source, Mix):  # its feeds go through all their stages in pools
+        parts = {name: _sized(part, len(part.links)) for name, part in source.parts.items()}
+        return replace(recipe, source=replace(source, parts=parts))
+    early = zip(recipe.stages[:pool_stages], recipe.schemas, strict=False)
+    if isinstance(source, FilesSource) and any(_fetches(*pair) for pair in early):
+        return replace(recipe, source=source.with_contents())
+    return recipe
+
+
+def _fetches(stage: NativeStage, schema: Schema | None) -> bool:
+    return stage.is_costly and (schema is None or _has_bytes(schema, stage.spec(schema).reads))
+
+
+def _has_bytes(schema: Schema | None, names: Collection[str] | None) -> bool:
+    """Whether those columns, or any, may hold bytes."""
+    return schema is None or any(
+        field.dtype == "bytes" for name, field in schema.items() if names is None or name in names
+    )

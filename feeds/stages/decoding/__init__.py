@@ -1,0 +1,1 @@
+"""Encoded files as numbers."""

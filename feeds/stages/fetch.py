@@ -1,0 +1,32 @@
+"""The bytes of files that no stage has asked for."""
+
+from collections.abc import Iterator
+
+from feeds.columns.files import Files
+from feeds.columns.rows import Rows
+from feeds.core.schema import Schema
+from feeds.stages.base import UNTOUCHED, Context, Spec
+from feeds.stages.measured import MeasuredStage
+
+PIECE_BYTES = 16 << 20
+
+
+class Fetch(MeasuredStage):
+    """It ends a recipe, so that tasks fetch them and no loader does."""
+
+    rows = "same"
+
+    def spec(self, schema: Schema) -> Spec:
+        return UNTOUCHED
+
+    def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
+        for piece in pieces:
+            if not any(isinstance(column, Files) for column in piece.columns.values()):
+                yield piece
+                continue
+            for rows in piece.slices_within(PIECE_BYTES):
+                fetched = rows.each(lambda one: one.expand() if isinstance(one, Files) else one)
+                yield self.measured(fetched, context)
+
+    def __str__(self) -> str:
+        return "fetch"
