@@ -18,6 +18,7 @@ from feeds.core.lazy import lazy_names
 if TYPE_CHECKING:
     from feeds import stages, train
     from feeds.api.feed import Feed
+    from feeds.api.files import read_files
     from feeds.api.memory import from_columns, from_source
     from feeds.api.mix import mix
     from feeds.api.parquet import read_parquet
@@ -57,6 +58,7 @@ __all__ = [
     "from_columns",
     "from_source",
     "mix",
+    "read_files",
     "read_parquet",
     "read_tiledb",
     "read_tiledb_windows",
@@ -82,6 +84,7 @@ _HOMES = {
     "from_columns": "api.memory",
     "from_source": "api.memory",
     "mix": "api.mix",
+    "read_files": "api.files",
     "read_parquet": "api.parquet",
     "read_tiledb": "api.tiledb",
     "read_tiledb_windows": "api.windows",

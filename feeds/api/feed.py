@@ -14,13 +14,17 @@ from feeds.planner.runner import HERE, Runner, default_timeout
 from feeds.planner.scanning import found_schema, scan
 from feeds.recipe import arranging
 from feeds.recipe.describe import describe
+from feeds.recipe.fetching import fetching
 from feeds.recipe.recipe import Recipe
 from feeds.runtime.options import Options
 from feeds.stages.applied import Applied
 from feeds.stages.base import NativeStage, RowStage, Stage
 from feeds.stages.cast import Cast
+from feeds.stages.decoding.audio import DecodeAudio
+from feeds.stages.decoding.image import DecodeImage
 from feeds.stages.fill_null import FillNull
 from feeds.stages.functions import Function, FunctionOptions
+from feeds.stages.normalize import Normalize
 from feeds.stages.pack import Pack
 from feeds.stages.pad import Pad
 from feeds.stages.select import Rename, Select
@@ -120,20 +124,70 @@ class Feed:
         """Text to ids, in place. `vocab` is a `feeds.Vocab` or a Hugging Face tokenizer."""
         return self._then(Tokenize(column, vocab, bos=bos, eos=eos))
 
+    def decode_image(
+        self,
+        column: str,
+        size: int | tuple[int, int] | None = None,
+        *,
+        crop: Literal["center", "random"] | None = None,
+        flip: bool = False,
+        mode: Literal["RGB", "L", "RGBA"] = "RGB",
+        on_error: Literal["raise", "skip"] = "raise",
+        seed: int = 0,
+    ) -> "Feed":
+        """Bytes, or a Hugging Face image, to upright uint8 (channels, height, width), in place.
+
+        `size` is a side or (height, width), to which the whole image or its `crop` is resized.
+        `flip` mirrors half of the images. `on_error="skip"` drops and counts bad files.
+        """
+        return self._then(
+            DecodeImage(column, size, crop=crop, flip=flip, mode=mode, on_error=on_error, seed=seed)
+        )
+
+    def decode_audio(
+        self,
+        column: str,
+        *,
+        rate: int | None = None,
+        mono: bool = True,
+        on_error: Literal["raise", "skip"] = "raise",
+    ) -> "Feed":
+        """Bytes, or Hugging Face audio, to float32 (samples,) or (channels, samples), in place.
+
+        It resamples to `rate`. Without one, it adds each file's own as `<column>_rate`.
+        """
+        return self._then(DecodeAudio(column, rate=rate, mono=mono, on_error=on_error))
+
+    def normalize(
+        self,
+        column: str,
+        mean: float | Sequence[float],
+        std: float | Sequence[float],
+        *,
+        dtype: Any = "float32",
+    ) -> "Feed":
+        """`(x - mean) / std` for each channel, computed on the loader's device.
+
+        uint8 counts from 0 to 1, as in torchvision, unless a mean or a std is above 1.
+        """
+        return self._then(Normalize(column, mean, std, dtype=dtype))
+
     def pad(
         self,
         columns: Columns,
-        length: int | None = None,
+        length: int | Sequence[int | None] | None = None,
         *,
         value: float = 0,
         side: Literal["right", "left"] = "right",
         truncate: Literal["right", "left"] | None = None,
         multiple_of: int = 1,
-        max_length: int | None = None,
+        max_length: int | Sequence[int | None] | None = None,
+        axes: int | Sequence[int] | None = None,
     ) -> "Feed":
         """Pads the first axis to `length`, or to the batch's longest, and adds `<column>_mask`.
 
         A row above `length` or `max_length` is an error, unless `truncate` says which end to cut.
+        With `axes`, it pads those axes of a row, and the mask has those alone.
         """
         return self._then(
             Pad(
@@ -144,6 +198,7 @@ class Feed:
                 truncate=truncate,
                 multiple_of=multiple_of,
                 max_length=max_length,
+                axes=axes,
             )
         )
 
@@ -265,7 +320,7 @@ class Feed:
             timeout=timeout,
             restart=restart,
         )
-        return make_loader(self._recipe, options, distributed=distributed, group=group)
+        return make_loader(fetching(self._recipe), options, distributed=distributed, group=group)
 
     def dataloader(self, **loader_options: Any) -> "FeedDataLoader":
         """A torch DataLoader with a state, for torchrun, Lightning, Accelerate and the Trainer.
@@ -275,7 +330,7 @@ class Feed:
         """
         from feeds.loader.dataloader import make_dataloader
 
-        return make_dataloader(self._recipe, **loader_options)
+        return make_dataloader(fetching(self._recipe), **loader_options)
 
     def shards(
         self, n: int, *, ranks_per_node: int | None = None, **loader_options: Any
@@ -289,14 +344,14 @@ class Feed:
         if ranks_per_node is not None:
             ranks_per_node = whole_number("ranks_per_node", ranks_per_node)
         ranks = whole_number("The number of shards", n)
-        return make_shards(self._recipe, Options(**loader_options), ranks, ranks_per_node)
+        return make_shards(fetching(self._recipe), Options(**loader_options), ranks, ranks_per_node)
 
     def peek(self) -> dict[str, Any]:
         """The first batch, or 8 rows if there is no batch size. It runs in this process."""
         from feeds.loader.inline import inline_batches
 
         recipe = replace(self._recipe, batching=self._recipe.batching or Batching(size=8))
-        batch: dict[str, Any] = next(inline_batches(recipe)).batches[0]
+        batch: dict[str, Any] = next(inline_batches(fetching(recipe))).batches[0]
         return batch
 
     @property
@@ -306,14 +361,14 @@ class Feed:
 
     def count(self, *, local: bool = False) -> int:
         """The rows in the first epoch. It takes a pass only where the manifest cannot tell."""
-        recipe = self._recipe
+        recipe = fetching(self._recipe, ())
         return int(Plan(recipe, recipe.default_layout(), _runner(local)).rows(0).sum())
 
     def to_ray(self, epoch: int = 0) -> "ray.data.Dataset":
         """The rows of one epoch, in order and not batched, as a plain Ray Dataset."""
         from feeds.runtime.ray.dataset import as_dataset
 
-        return as_dataset(self._recipe, whole_number("epoch", epoch, least=0))
+        return as_dataset(fetching(self._recipe), whole_number("epoch", epoch, least=0))
 
     def fit_vocab(
         self,
@@ -388,7 +443,7 @@ class Feed:
         if names:
             names = with_members(schema := self.schema, column_names(names, call))
             require_columns(schema, names, call)
-        return scan(self._recipe, _runner(local), names)
+        return scan(fetching(self._recipe, names), _runner(local), names)
 
     @property
     def _random_functions(self) -> int:

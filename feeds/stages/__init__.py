@@ -7,6 +7,7 @@ from feeds.core.lazy import lazy_names
 if TYPE_CHECKING:
     from feeds.stages.cast import Cast
     from feeds.stages.fill_null import FillNull
+    from feeds.stages.normalize import Normalize
     from feeds.stages.pad import Pad
     from feeds.stages.select import Rename, Select
     from feeds.stages.shift import Shift
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Cast",
     "FillNull",
+    "Normalize",
     "Pad",
     "Rename",
     "Select",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "Cast": "cast",
     "FillNull": "fill_null",
+    "Normalize": "normalize",
     "Pad": "pad",
     "Rename": "select",
     "Select": "select",
