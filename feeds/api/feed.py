@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -12,7 +13,7 @@ from feeds.order.dealing import Batching
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE, Runner, default_timeout
 from feeds.planner.scanning import found_schema, scan
-from feeds.recipe import arranging
+from feeds.recipe import arranging, splitting
 from feeds.recipe.describe import describe
 from feeds.recipe.fetching import fetching
 from feeds.recipe.recipe import Recipe
@@ -223,14 +224,19 @@ class Feed:
         size: int,
         *,
         stride: int = 1,
-        by: str | None = None,
+        by: Columns | None = None,
         horizon: int = 0,
+        time: str | None = None,
+        every: float | str | timedelta | None = None,
     ) -> "Feed":
         """Windows over consecutive rows, across files but never across a change of `by`.
 
         `horizon` adds the next rows as `<column>_future`. Other columns keep the first row's value.
+        With `time`, rows out of order are an error, and a step other than `every` ends a window.
         """
-        return Feed(arranging.rolling(self._recipe, columns, size, stride, by, horizon))
+        return Feed(
+            arranging.rolling(self._recipe, columns, size, stride, by, horizon, time, every)
+        )
 
     def take(self, n: int) -> "Feed":
         """The first `n` rows of each epoch."""
@@ -268,19 +274,31 @@ class Feed:
 
     def train_test_split(
         self,
-        test_size: float,
+        test_size: float | None = None,
         *,
         seed: int = 0,
         by: str | None = None,
         shuffle: bool = True,
-        within: str | None = None,
+        within: Columns | None = None,
+        at: Mapping[str, Any] | None = None,
+        share_context: bool = False,
     ) -> tuple["Feed", "Feed"]:
         """(train, test), which share no row. `test_size` is a share, or a number of rows.
 
         `by` keeps the rows with one value together. `shuffle=False` holds out the last rows, or
-        the last of each run of `within`; windows that would overlap both sides go to neither.
+        the last of each series of `within`; `at={column: value}`, those from that value on. Windows
+        on both sides go to neither, but with `share_context` test inputs may reach back.
         """
-        train, test = arranging.split(self._recipe, test_size, seed, by, shuffle, within)
+        train, test = splitting.split(
+            self._recipe,
+            test_size,
+            seed=seed,
+            by=by,
+            is_random=shuffle,
+            within=within,
+            at=at,
+            share_context=share_context,
+        )
         return Feed(train), Feed(test)
 
     def loader(

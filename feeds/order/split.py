@@ -8,6 +8,13 @@ from feeds.order.seeds import Purpose, bits, permutation
 BLOCK = 4096  # rows; saved states rely on it
 
 
+def held_out_count(test_size: int | float, rows: Array) -> Array:
+    """`test_size` is a number of rows, or a share."""
+    if isinstance(test_size, int):
+        return np.minimum(rows, test_size)
+    return np.floor(rows * test_size + 0.5).astype(np.int64)
+
+
 def held_out_before(positions: Array, total: int, held_out: int, seed: int) -> Array:
     """How many of the rows before each position a random split holds out."""
     counts = np.zeros(len(positions), np.int64)

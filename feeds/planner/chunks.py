@@ -24,6 +24,8 @@ from feeds.stages.base import Calls, Context
 from feeds.stages.placed import Cutter, PlacedStage, Survey
 from feeds.tasks.chain import Chain, timed
 
+SMALL_BYTES = 256 << 20  # may stay in one window, whatever it borrows; saved states rely on it
+
 
 class Chunks(ABC):
     schema: Schema | None
@@ -93,12 +95,21 @@ class PlacedChunks(Chunks):
         self.schema = link.schema
         self.stored_rows = inner.stored_rows[self._kept]
         self.stored_bytes = inner.stored_bytes[self._kept]
+        if survey.interleaving and self._placement.borrowed is not None:
+            # A chunk's windows hold the borrowed rows too, which may be many times its own.
+            own = np.diff(survey.chunk_bounds)[self._kept]
+            growth = 1 + survey.by_chunk(self._placement.borrowed)[self._kept] / own
+            self.stored_bytes = (self.stored_bytes * growth).astype(np.int64)
+            if self.stored_bytes.sum() > SMALL_BYTES:
+                self.stored_rows = (self.stored_rows * growth).astype(np.int64)
         self.counts = self._placement.counts[self._kept]
         self.dropped = inner.dropped + dropped + Counter(dict(self._placement.dropped))
 
     def reader(self, spans: Sequence[Span], columns: Collection[str] | None, epoch: int) -> Reader:
         before = self._inner.schema
         inputs = self._stage.inputs(None if columns is None else set(columns), before)
+        if inputs is not None and self._survey.interleaving:
+            inputs |= set(self._stage.question.by)
         inner_spans: list[Span] = []
         cuts: list[_Cut] = []
         for span in spans:
@@ -113,6 +124,9 @@ class PlacedChunks(Chunks):
         """The chunk and those that it borrows from, each with the rows expected of it."""
         bounds, borrowed = self._survey.chunk_bounds, self._placement.borrowed
         needed = [(Span(chunk), int(bounds[chunk + 1] - bounds[chunk]))]
+        if mixed := self._survey.interleaving:
+            lenders = [] if borrowed is None else mixed.lenders(chunk, borrowed)
+            return needed + [(Span(one), int(bounds[one + 1] - bounds[one])) for one in lenders]
         end = bounds[chunk + 1] + (0 if borrowed is None else borrowed[chunk])
         for following in range(chunk + 1, int(np.searchsorted(bounds, end))):
             if rows := int(min(bounds[following + 1], end) - bounds[following]):

@@ -10,7 +10,7 @@ from feeds.planner.chunks import Chunks, PlacedChunks, StagedChunks, StoredChunk
 from feeds.planner.runner import Needs, Runner
 from feeds.planner.survey import survey
 from feeds.recipe.recipe import Mix, Recipe
-from feeds.stages.placed import Survey
+from feeds.stages.placed import PlacedStage, Question, Survey
 
 
 class Placing:
@@ -20,30 +20,38 @@ class Placing:
         self.chunks: Chunks = StoredChunks(recipe.source)
         self.checks: list[int] = []  # of what the passes found
         self._done = 0  # the stages that `chunks` has been through
+        interleaved_by: tuple[str, ...] = ()  # of windows that overlap
         for index, link in enumerate(recipe.links[: recipe.placed_stages]):
             if (stage := link.stage).placed:
-                found = self._survey(index, stage.group_column, stage.rows_needed)
-                self.chunks = PlacedChunks(self._staged(index), link, *found)
+                assert isinstance(stage, PlacedStage)
+                if interleaved_by:
+                    stage.check_interleaved(interleaved_by)
+                found, dropped = self._survey(index, stage.question, stage.rows_needed)
+                self.chunks = PlacedChunks(self._staged(index), link, found, dropped)
                 self._done = index + 1
+                if found.interleaving and stage.overlap:
+                    interleaved_by = stage.question.by
 
     def counts(self, stop: int) -> Array:
         """The rows that each chunk gives after `stop` stages, which treat each row alone."""
-        return np.diff(self._survey(stop, None, None)[0].chunk_bounds)
+        return np.diff(self._survey(stop, Question(), None)[0].chunk_bounds)
 
     def _staged(self, stop: int) -> Chunks:
         links = [link for link in self._recipe.links[self._done : stop] if not link.stage.shuffles]
         return StagedChunks(self.chunks, links, self._layout, self._feed) if links else self.chunks
 
-    def _survey(self, stop: int, by: str | None, enough: int | None) -> tuple[Survey, Counter[str]]:
+    def _survey(
+        self, stop: int, asked: Question, enough: int | None
+    ) -> tuple[Survey, Counter[str]]:
         """Of the rows after `stop` stages."""
         recipe, layout = self._recipe, self._layout
         known = recipe.links[stop - 1].surveys if stop else recipe.source_surveys
         has_function = any(stage.function for stage in recipe.stages[:stop])
-        key = (by, enough, has_function and (layout.call_rows, layout.order, self._feed))
+        key = (asked, enough, has_function and (layout.call_rows, layout.order, self._feed))
         if key not in known:
             rows = recipe.before(0).default_layout().window_rows
             known[key] = survey(
-                self._staged(stop), by, enough, rows, self._run, Needs(recipe.resources)
+                self._staged(stop), asked, enough, rows, self._run, Needs(recipe.resources)
             )
         found: tuple[Survey, Counter[str]] = known[key]
         self.checks += {found[0].check} - set(self.checks)

@@ -1,20 +1,17 @@
 """The calls that choose, order and batch rows: their arguments, and where their stages go."""
 
-import numbers
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
-from feeds.core.errors import RecipeError, flag, one_of, whole_number
+from feeds.core.errors import RecipeError, one_of, whole_number
 from feeds.core.schema import column_names
 from feeds.order.dealing import Batching, Tail
 from feeds.recipe.recipe import Mix, Recipe, check_batch_schema
-from feeds.stages.base import NativeStage
 from feeds.stages.rolling import Rolling
 from feeds.stages.shuffle import Shuffle, size_in_bytes
-from feeds.stages.split import GroupSplit, LastRowsSplit, RandomSplit
 from feeds.stages.take import Take
+from feeds.stages.timing import Clock
 
 MAX_WINDOW_BYTES = 256 << 30  # its blocks grow with the square of its size
 
@@ -24,16 +21,21 @@ def rolling(
     columns: str | Iterable[str],
     size: int,
     stride: int,
-    by: str | None,
+    by: str | Iterable[str] | None,
     horizon: int,
+    time: str | None,
+    every: Any,
 ) -> Recipe:
+    if _one_column("rolling's time", time) is None and every is not None:
+        raise RecipeError("rolling: every= needs time=, the column in which it is the step.")
     return recipe.then(
         Rolling(
             columns=column_names(columns, "rolling"),
             size=whole_number("rolling's size", size),
             stride=whole_number("rolling's stride", stride),
-            by=_one_column("rolling's by", by),
+            by=() if by is None else column_names(by, "rolling's by"),
             horizon=whole_number("rolling's horizon", horizon, least=0),
+            clock=None if time is None else Clock.of(time, every),
         )
     )
 
@@ -120,104 +122,7 @@ def batch(
     return replace(recipe, batching=batching)
 
 
-def split(
-    recipe: Recipe, test_size: float, seed: int, by: str | None, is_random: bool, within: str | None
-) -> tuple[Recipe, Recipe]:
-    size, is_random = _test_size(test_size), flag("train_test_split's shuffle", is_random)
-    seed = whole_number("train_test_split's seed", seed, least=0)
-    _one_column("train_test_split's within", within)
-    if (within and is_random) or (by and not is_random):
-        raise RecipeError(
-            "train_test_split: by= holds out random groups, and within= with shuffle=False the "
-            "last rows of every group. Give one of these."
-        )
-    stored_overlap = 0 if isinstance(recipe.source, Mix) else recipe.source.overlap
-    sides: list[NativeStage]
-    if _one_column("train_test_split's by", by) is not None:
-        if isinstance(size, int):
-            raise RecipeError("train_test_split: with by=, test_size is a share of the groups.")
-        if _leaks_across(recipe, str(by)):
-            raise _leak()
-        sides = [
-            GroupSplit(test_size=size, is_test=t, by=str(by), seed=seed) for t in (False, True)
-        ]
-        return recipe.then(sides[0]), recipe.then(sides[1])
-    if is_random:
-        if recipe.shares_cells:
-            return _split_source(recipe, size, seed)
-        sides = [RandomSplit(test_size=size, is_test=t, seed=seed) for t in (False, True)]
-    else:
-        gap = _gap(recipe, stored_overlap)
-        sides = [
-            LastRowsSplit(test_size=size, is_test=t, within=within, gap=gap) for t in (False, True)
-        ]
-    return _before_shuffle(recipe, sides[0]), _before_shuffle(recipe, sides[1])
-
-
-def _split_source(recipe: Recipe, size: float, seed: int) -> tuple[Recipe, Recipe]:
-    """Only a source knows which of its overlapping rows share cells."""
-    is_row_wise = all(stage.rows in ("same", "fewer", "shuffled") for stage in recipe.stages)
-    if isinstance(source := recipe.source, Mix) or not is_row_wise:
-        raise _leak()
-    if (sources := source.split(size, seed)) is None:
-        raise _leak()
-    train, test = (reduce(Recipe.then, recipe.stages, Recipe(side)) for side in sources)
-    ends: dict[str, Any] = {"batching": recipe.batching, "epochs": recipe.epochs}
-    return replace(train, **ends), replace(test, **ends)
-
-
-def _leaks_across(recipe: Recipe, by: str) -> bool:
-    """Whether rows with different values of `by` can share stored cells."""
-    if any(isinstance(s, Rolling) and s.overlap and s.by != by for s in recipe.stages):
-        return True
-    if isinstance(source := recipe.source, Mix):
-        return by != "source" and any(_leaks_across(part, by) for part in source.parts.values())
-    return bool(source.overlap) and by != source.apart_by
-
-
-def _gap(recipe: Recipe, gap: int) -> int:
-    """How many places apart two rows of the recipe can share stored cells."""
-    for stage, schema in zip(recipe.stages, recipe.schemas, strict=False):
-        growth = 1 if stage.placed else stage.rows_per_row(schema)
-        if stage.overlap is None or (gap and growth is None and stage.adds_rows):
-            raise RecipeError(f"After {stage}, no position parts train from test. Split before it.")
-        span = stage.span if isinstance(stage, Rolling) else 1
-        gap = (gap + span) * (growth or 1) - 1 if gap else stage.overlap
-    return gap
-
-
-def _before_shuffle(recipe: Recipe, side: NativeStage) -> Recipe:
-    """A split must be the same in every epoch, so it goes by the order before any shuffle."""
-    stages, schemas = recipe.stages, recipe.schemas
-    first = next((index for index, stage in enumerate(stages) if stage.shuffles), len(stages))
-    later = zip(stages[first:], schemas[first:], strict=False)
-    if first == len(stages) or recipe.batching or any(s.rows_per_row(c) != 1 for s, c in later):
-        return recipe.then(side)
-    moved = recipe.before(first).then(side)
-    for stage in stages[first:]:
-        moved = moved.then(stage)
-    return replace(moved, epochs=recipe.epochs)
-
-
-def _test_size(size: object) -> int | float:
-    if isinstance(size, numbers.Integral):
-        return whole_number("test_size, as a number of rows,", size)
-    if not isinstance(size, numbers.Real) or not 0 < float(size) < 1:
-        raise RecipeError(
-            f"test_size is a share between 0 and 1, or a number of rows; not {size!r}."
-        )
-    return float(size)
-
-
 def _one_column(what: str, name: object) -> str | None:
     if name is not None and not isinstance(name, str):
         raise RecipeError(f"{what} takes one column's name, not {name!r}.")
     return name
-
-
-def _leak() -> RecipeError:
-    return RecipeError(
-        "train_test_split: these windows overlap, so a random split would put test values in the "
-        "training rows. Pass shuffle=False to hold out the last windows, pass by= the column that "
-        "they are grouped by, or split before making windows."
-    )

@@ -1,4 +1,4 @@
-"""The two sides of a train/test split: random rows, random groups, or the last rows."""
+"""The two sides of a train/test split: random rows, random groups, the last rows, or by value."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,15 +8,17 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.base import Column
-from feeds.columns.rows import Rows
+from feeds.columns.rows import Rows, concat_rows
 from feeds.columns.text import Text, text_buffers
-from feeds.core.errors import DataError, RecipeError
-from feeds.core.schema import Schema, field_named, is_float
+from feeds.core.errors import DataError
+from feeds.core.schema import Schema, is_float
 from feeds.core.tally import Tally
 from feeds.order import split
 from feeds.order.arrays import Array, ranges
 from feeds.stages.base import UNTOUCHED, Context, NativeStage, Spec
-from feeds.stages.placed import Cutter, PlacedStage, Placement, Survey
+from feeds.stages.keys import names_text, require_key
+from feeds.stages.placed import Cutter, Locator, PlacedStage, Placement, Question, Survey
+from feeds.stages.timing import Threshold
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,18 +27,11 @@ class _Side(NativeStage):
     is_test: bool
 
     def spec(self, schema: Schema) -> Spec:
-        if self.group_column:
-            require_key(schema, self.group_column, "train_test_split")
         return UNTOUCHED
 
     @property
     def varies_by_epoch(self) -> bool:
         return False  # its seed serves all epochs
-
-    def _held_out(self, rows: Array) -> Array:
-        if isinstance(self.test_size, int):
-            return np.minimum(rows, self.test_size)
-        return np.floor(rows * self.test_size + 0.5).astype(np.int64)
 
     def _require_both_sides(self, total: int, train: int, test: int) -> None:
         if total and not (train and test):
@@ -67,7 +62,8 @@ class RandomSplit(_Side, PlacedStage):
         return partial(_masked, mask, int(survey.chunk_bounds[chunk]))
 
     def _sizes(self, survey: Survey) -> tuple[int, int]:
-        return int(survey.chunk_bounds[-1]), int(self._held_out(survey.chunk_bounds[-1:])[0])
+        total = survey.chunk_bounds[-1:]
+        return int(total[0]), int(split.held_out_count(self.test_size, total)[0])
 
     def _mask(self, total: int, held_out: int, start: int, stop: int) -> Array:
         mask = split.held_out_mask(start, stop, total, held_out, self.seed)
@@ -81,20 +77,30 @@ class RandomSplit(_Side, PlacedStage):
 class LastRowsSplit(_Side, PlacedStage):
     """Holds out the last rows of each group. The `gap` rows before them go to neither side."""
 
-    within: str | None
+    within: tuple[str, ...]
     gap: int
 
     @property
-    def group_column(self) -> str | None:
-        return self.within
+    def question(self) -> Question:
+        return Question(self.within)
+
+    def spec(self, schema: Schema) -> Spec:
+        for name in self.within:
+            require_key(schema, name, "train_test_split")
+        return UNTOUCHED
+
+    def check_interleaved(self, by: tuple[str, ...]) -> None:
+        if self.gap and set(self.within) != set(by):
+            raise interleaved_error(str(self), by)
 
     def place(self, survey: Survey) -> Placement:
-        total = int(survey.chunk_bounds[-1])
-        sides = [self._ranges(survey.group_bounds, is_test) for is_test in (False, True)]
+        total, groups = int(survey.chunk_bounds[-1]), survey.group_bounds
+        sides = [self._ranges(groups[:-1], groups[1:], is_test) for is_test in (False, True)]
         train, test = (int((stops - starts).sum()) for starts, stops in sides)
         self._require_both_sides(total, train, test)
+        before = split.rows_in_ranges_before(survey.portion_bounds, *sides[self.is_test])
         return Placement(
-            counts=np.diff(split.rows_in_ranges_before(survey.chunk_bounds, *sides[self.is_test])),
+            counts=survey.by_chunk(np.diff(before)),
             dropped=(
                 ("split", train if self.is_test else test),
                 ("split_gap", total - train - test),
@@ -102,17 +108,20 @@ class LastRowsSplit(_Side, PlacedStage):
         )
 
     def cutter(self, survey: Survey, chunk: int) -> Cutter:
-        mask = partial(_in_ranges, *self._ranges(survey.groups_of(chunk), self.is_test))
-        return partial(_masked, mask, int(survey.chunk_bounds[chunk]))
+        bounds, groups = survey.group_bounds, survey.groups_of(chunk)
+        kept = self._ranges(bounds[groups], bounds[groups + 1], self.is_test)
+        if survey.interleaving:
+            return partial(_located_in_ranges, survey.locator(chunk, self.within), *kept)
+        return partial(_masked, partial(_in_ranges, *kept), int(survey.chunk_bounds[chunk]))
 
-    def _ranges(self, groups: Array, is_test: bool) -> tuple[Array, Array]:
-        cuts = groups[1:] - self._held_out(np.diff(groups))
+    def _ranges(self, starts: Array, stops: Array, is_test: bool) -> tuple[Array, Array]:
+        cuts = stops - split.held_out_count(self.test_size, stops - starts)
         if is_test:
-            return cuts, groups[1:]
-        return groups[:-1], np.maximum(cuts - self.gap * (cuts < groups[1:]), groups[:-1])
+            return cuts, stops
+        return starts, np.maximum(cuts - self.gap * (cuts < stops), starts)
 
     def __str__(self) -> str:
-        return self._text("shuffle=False" + (f", within={self.within!r}" if self.within else ""))
+        return self._text(last_rows_text(self.within))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,6 +136,10 @@ class GroupSplit(_Side):
     @property
     def group_column(self) -> str:
         return self.by
+
+    def spec(self, schema: Schema) -> Spec:
+        require_key(schema, self.by, "train_test_split")
+        return UNTOUCHED
 
     def chosen_by(self, schema: Schema) -> list[str]:
         return [self.by]
@@ -144,9 +157,51 @@ class GroupSplit(_Side):
         return self._text(f"seed={self.seed}, by={self.by!r}")
 
 
-def require_key(schema: Schema, name: str, call: str) -> None:
-    if (field := field_named(schema, name, call)).shape:
-        raise RecipeError(f"{call} groups by one value a row, but {name!r} is {field}.")
+@dataclass(frozen=True, kw_only=True)
+class ValueSplit(NativeStage):
+    """Holds out the rows that have reached a value."""
+
+    at: Threshold
+    is_test: bool
+
+    rows = "fewer"
+
+    def spec(self, schema: Schema) -> Spec:
+        self.at.value_in(schema)
+        return UNTOUCHED
+
+    def chosen_by(self, schema: Schema) -> list[str]:
+        return [self.at.column]
+
+    def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
+        for rows in pieces:
+            kept = self.at.is_reached(rows) == self.is_test
+            context.tally.note(str(self), kept)
+            context.tally.drop("split", len(rows) - int(kept.sum()))
+            yield rows if kept.all() else rows.take(np.flatnonzero(kept))
+
+    def __str__(self) -> str:
+        return f"train_test_split({self.at})[{int(self.is_test)}]"
+
+
+def last_rows_text(within: tuple[str, ...]) -> str:
+    return "shuffle=False" + (f", within={names_text(within)}" if within else "")
+
+
+def interleaved_error(call: str, by: tuple[str, ...]) -> DataError:
+    return DataError(
+        f"{call}: the series are not stored one after another, so no one place parts their "
+        f"windows. Pass within={names_text(by)}, or cut by a value with at=."
+    )
+
+
+def _located_in_ranges(
+    locator: Locator, starts: Array, stops: Array, pieces: Iterator[Rows], tally: Tally
+) -> Iterator[Rows]:
+    rows = concat_rows(list(pieces))
+    positions = locator.positions(rows)
+    following = np.searchsorted(stops, positions, "right")
+    yield rows.take(np.flatnonzero(np.append(starts, positions.max() + 1)[following] <= positions))
 
 
 def _masked(

@@ -96,10 +96,10 @@ def test_too_few_rows_for_a_window_are_counted_in_the_error():
         feeds.from_columns({"x": [1, 2, 3]}).rolling("x", 4).peek()
 
 
-def test_rows_that_are_not_grouped_must_be_sorted(tmp_path):
+def test_series_that_come_back_are_joined_with_a_warning_unless_their_order_is_checked(tmp_path):
     write_parts(tmp_path, x=[[0, 1], [2, 3]], by=[["a", "b"], ["b", "a"]])
-    with pytest.raises(feeds.DataError, match=r"'a' comes back at row 3.*Sort"):
-        feeds.read_parquet(tmp_path).rolling("x", 2, by="by").peek()
+    with pytest.warns(feeds.FeedWarning, match=r"not stored one after another.*time="):
+        assert rows(feeds.read_parquet(tmp_path).rolling("x", 2, by="by"), "x") == [[0, 3], [1, 2]]
 
 
 def test_nulls_are_an_error_until_they_are_filled():
