@@ -76,6 +76,14 @@ class RasterSource(ListedSource):
         self.selection = f"{CALL}({sliding.placement(window)}{choice})"
         self._list_chunks()
         self._leave_out_holes()
+        small = [scene.uri for scene in self._scenes if not scene.grid.count]
+        if small and len(small) < len(listed):
+            warnings.warn(
+                f"{len(small):,} of the scenes, such as {small[0]}, are too small for {window}, "
+                'and are left out. Give the window edge="constant" or "mirror" to fill them up.',
+                FeedWarning,
+                stacklevel=4,
+            )
         for said in dict.fromkeys(said for scene in self._scenes for said in scene.surprises()):
             warnings.warn(said, FeedWarning, stacklevel=4)
 

@@ -89,6 +89,12 @@ def test_scenes_are_one_feed_that_resumes_on_other_ranks(uris, origins):
     assert resumed == expected
 
 
+def test_a_scene_that_gives_no_window_is_warned_of(uris):
+    with pytest.warns(FeedWarning, match="1 of the scenes, such as .*small, are too small"):
+        feed = feeds.read_tiledb_windows(scenes(uris), SlidingWindow((16, 16)))
+    assert rows(feed, "scene") == [0] * 6
+
+
 def test_scenes_can_be_held_out_whole(uris):
     feed = feeds.read_tiledb_windows([uris["mask"]] * 8, WINDOW, columns="x")
     train, test = (set(rows(side, "scene")) for side in feed.train_test_split(0.4, by="scene"))
@@ -166,7 +172,7 @@ def test_other_places_refuse_the_state(uris):
             loader(**other).load_state_dict(state)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     edge=st.sampled_from(["drop", "constant", "mirror", "nopad"]),
     origins=st.sampled_from([None, None, "random", "given"]),

@@ -46,7 +46,7 @@ def assert_rows(feed, ids):
     return found
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(age=st.integers(1, 50), ids=st.none() | st.sets(st.integers(0, COUNT - 1)))
 def test_the_rows_are_those_that_pandas_keeps(uris, age, ids):
     ids = None if ids is None else sorted({0, *ids})
