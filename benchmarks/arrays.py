@@ -115,25 +115,29 @@ def own_rates(uris: dict[str, str], rounds: int, **options: Any) -> list[float]:
 
 def race(args: argparse.Namespace, uris: dict[str, str]) -> None:
     print("Shuffled cells a second, in dense batches with labels (ahead, target 3 times)")
-    rounds = range(args.rounds)
+    peers = []
     if args.soma:
         experiment = args.data / f"soma-{args.rows}"
         if not experiment.exists():
             soma(args.soma, "write", experiment, args.rows, sparse.WIDTH)
         uris = {"x": f"{experiment}/ms/RNA/X/raw", "obs": f"{experiment}/obs"}
-        rate = partial(soma, args.soma, "rate", experiment, sparse.BATCH)
-        peers = {
-            f"TileDB-SOMA-ML, {workers} workers": [float(rate(workers)) for _ in rounds]
-            for workers in args.soma_workers
-        }
+        for workers in args.soma_workers:
+            said = soma(args.soma, "rate", experiment, sparse.BATCH, workers, args.rounds)
+            peers.append(shown(f"TileDB-SOMA-ML, {workers} workers", [*map(float, said.split())]))
     else:
-        peers = {"TileDB-Py, unshuffled": [plain_rate(uris["x"], args.rows) for _ in rounds]}
-    rates = peers | {"feeds, local=True": own_rates(uris, args.rounds, local=True)}
+        rates = [plain_rate(uris["x"], args.rows) for _ in range(args.rounds)]
+        peers.append(shown("TileDB-Py, unshuffled", rates))
+    shown("feeds, local=True", own_rates(uris, args.rounds, local=True), max(peers))
     with measure.local_ray(2**30):
-        rates["feeds, on Ray"] = own_rates(uris, args.rounds)
-    best = max(np.median(values) for values in peers.values())
-    for name, values in rates.items():
-        print(f"  {name:28} {measure.spread(values)}  {np.median(values) / best:.2f}×")
+        shown("feeds, on Ray", own_rates(uris, args.rounds), max(peers))
+
+
+def shown(name: str, rates: list[float], best_peer: float | None = None) -> float:
+    """Prints the rates, and returns their median."""
+    median = float(np.median(rates))
+    ratio = f"  {median / best_peer:.2f}× the best peer" if best_peer else ""
+    print(f"  {name:28} {measure.spread(rates)}{ratio}", flush=True)
+    return median
 
 
 def main() -> None:

@@ -36,16 +36,16 @@ def write(uri: str, cells: int, genes: int) -> None:
             matrix.write(pa.table(columns))
 
 
-def rate(uri: str, batch: int, workers: int) -> None:
-    """Prints the cells a second of a shuffled epoch of dense batches with labels."""
+def rate(uri: str, batch: int, workers: int, rounds: int) -> None:
+    """Prints the cells a second of each shuffled epoch of dense batches with labels."""
     with soma.Experiment.open(uri) as experiment, experiment.axis_query("RNA") as query:
         dataset = ExperimentDataset(query, "raw", obs_column_names=["label"], batch_size=batch)
     loader = experiment_dataloader(dataset, num_workers=workers, persistent_workers=workers > 0)
-    if workers:
-        next(iter(loader))  # so that starting the workers is not timed
-    began = time.perf_counter()
-    seen = sum(len(counts) for counts, _ in loader)
-    print(seen / (time.perf_counter() - began))
+    next(iter(loader))  # so that neither its first batch's set-up nor starting workers is timed
+    for _ in range(rounds):
+        began = time.perf_counter()
+        seen = sum(len(counts) for counts, _ in loader)
+        print(seen / (time.perf_counter() - began))
 
 
 if __name__ == "__main__":
