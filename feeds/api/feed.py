@@ -406,12 +406,24 @@ class Feed:
             rows, column, tokens=tokens, lower=lower, min_count=min_count, max_size=max_size
         )
 
-    def fit_scaler(self, columns: Columns, *, local: bool = False) -> "Scaler":
-        """Each column's mean and standard deviation, as a function to pass to `map`."""
-        from feeds.stages.fitted.scaler import fit_scaler
+    def fit_scaler(
+        self,
+        columns: Columns,
+        *,
+        by: Columns | None = None,
+        axis: int | tuple[()] | None = None,
+        local: bool = False,
+    ) -> "Scaler":
+        """Each column's mean and standard deviation, as a function to pass to `map`.
+
+        They are for each series of `by`, and for each cell of a row or each channel along `axis`.
+        """
+        from feeds.stages.fitted.moments import fit_scaler
 
         names = column_names(columns, "fit_scaler")
-        return fit_scaler(self._scan(names, local, "fit_scaler"), names)
+        keys = () if by is None else column_names(by, "fit_scaler's by")
+        rows = self._scan(list(dict.fromkeys([*names, *keys])), local, "fit_scaler")
+        return fit_scaler(rows, names, keys, axis)
 
     def fit_categories(
         self,

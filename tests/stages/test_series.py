@@ -167,7 +167,7 @@ def test_a_forecast_feed_resumes_at_another_world_size(tmp_path, layout, is_test
 
     def feed():
         source = feeds.read_parquet(tmp_path)
-        scaler = source.fit_scaler("t", local=True)
+        scaler = source.fit_scaler("t", by=KEYS, local=True)
         windows = source.rolling("x", 4, horizon=2, by=KEYS, time="t", every=1)
         side = windows.train_test_split(at={"day": 5}, share_context=True)[is_test]
         return side.map(scaler).shuffle(window=45).batch(global_size=6)

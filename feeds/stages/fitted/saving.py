@@ -23,7 +23,7 @@ def digest(content: object) -> str:
 
 
 def save(kind: str, content: dict[str, Any], path: Location, options: StorageOptions) -> None:
-    """Replaces the file whole, or not at all."""
+    """Replaces the file whole, or not at all. The content may name a later version."""
     saved = {"format": f"feeds.{kind}", "version": VERSION, **content}
     data = json.dumps(saved, ensure_ascii=False, allow_nan=False, indent=1).encode() + b"\n"
     place = full_path(path, f"{kind.title()}.save")
@@ -31,7 +31,9 @@ def save(kind: str, content: dict[str, Any], path: Location, options: StorageOpt
 
 
 @contextlib.contextmanager
-def loading(kind: str, path: Location, options: StorageOptions) -> Iterator[dict[str, Any]]:
+def loading(
+    kind: str, path: Location, options: StorageOptions, newest: int = VERSION
+) -> Iterator[dict[str, Any]]:
     """The file's content. Whatever the block cannot make sense of is reported as damage."""
     name = full_path(path, f"{kind.title()}.load")
     if (data := Stores(options)[name].read(name, MAX_BYTES)) is None:
@@ -44,7 +46,7 @@ def loading(kind: str, path: Location, options: StorageOptions) -> Iterator[dict
     if found != f"feeds.{kind}":
         holds = f" It holds a {found!r:.40}." if found else ""
         raise StateError(f"{name} was not written by {kind.title()}.save.{holds}")
-    readable_version(saved.get("version"), VERSION, name, StateError)
+    readable_version(saved.get("version"), newest, name, StateError)
     try:
         yield saved
     except (RecipeError, AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:

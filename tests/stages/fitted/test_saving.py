@@ -55,8 +55,8 @@ def test_a_file_that_an_editor_saved_is_read(encoding, tmp_path):
 
 @pytest.mark.parametrize("kind", FITTED)
 def test_a_newer_version_is_refused(kind, tmp_path):
-    with pytest.raises(feeds.StateError, match=r"saved.json has format version 2.*Upgrade"):
-        load(kind, sample(kind) | {"version": 2}, tmp_path)
+    with pytest.raises(feeds.StateError, match=r"saved.json has format version 3.*Upgrade"):
+        load(kind, sample(kind) | {"version": 3}, tmp_path)
 
 
 @pytest.mark.parametrize(
