@@ -7,7 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from feeds.columns.scan import Scan
-from feeds.core.errors import flag, whole_number
+from feeds.core.errors import RecipeError, flag, whole_number
 from feeds.core.schema import Schema, column_names, require_columns, with_members
 from feeds.order.dealing import Batching
 from feeds.planner.plan import Plan
@@ -25,14 +25,18 @@ from feeds.stages.decoding.audio import DecodeAudio
 from feeds.stages.decoding.image import DecodeImage
 from feeds.stages.fill_null import FillNull
 from feeds.stages.functions import Function, FunctionOptions
+from feeds.stages.hash import Hash
+from feeds.stages.jagged import Jagged
 from feeds.stages.normalize import Normalize
 from feeds.stages.pack import Pack
 from feeds.stages.pad import Pad
+from feeds.stages.resample import resample_after
 from feeds.stages.select import Rename, Select
 from feeds.stages.shift import Shift
 from feeds.stages.slide import Slide
 from feeds.stages.stack import Stack
 from feeds.stages.tokenize import Tokenize
+from feeds.stages.tokenize_chat import TokenizeChat
 from feeds.stages.unflatten import Unflatten
 
 if TYPE_CHECKING:
@@ -173,6 +177,13 @@ class Feed:
         """
         return self._then(Normalize(column, mean, std, dtype=dtype))
 
+    def tokenize_chat(self, column: str, tokenizer: Any) -> "Feed":
+        """Lists of role and content structs to `input_ids`, by the tokenizer's chat template.
+
+        `labels` has the same ids in the assistant's turns, and -100 elsewhere.
+        """
+        return self._then(TokenizeChat(column, tokenizer))
+
     def pad(
         self,
         columns: Columns,
@@ -203,12 +214,39 @@ class Feed:
             )
         )
 
-    def pack(self, column: str, length: int, *, split: bool = True, value: float = 0) -> "Feed":
+    def pack(
+        self,
+        columns: Columns | None = None,
+        length: int | None = None,
+        *,
+        split: bool = True,
+        value: float | Mapping[str, float] = 0,
+        too_long: Literal["raise", "truncate", "drop"] = "raise",
+        keep: Columns | None = None,
+        column: str | None = None,
+    ) -> "Feed":
         """Joins sequences into rows of `length`; `split=False` keeps each whole.
 
-        Gives the column with its `_mask`, `_segment` and `_position`, and no others.
+        Gives the columns, which are equally long, with the first's `_mask`, `_segment` and
+        `_position`, and of `keep` a value for each segment. `column` is `columns` by another name.
         """
-        return self._then(Pack(column, length, split=split, value=value))
+        if column is not None and columns is not None:
+            raise RecipeError("pack takes columns or column, not both.")
+        names = columns if column is None else column
+        stage = Pack(names, length, split=split, value=value, too_long=too_long, keep=keep)
+        return self._then(stage)
+
+    def jagged(self, name: str, columns: Columns) -> "Feed":
+        """Replaces lists of ids by `<name>_values` and `<name>_lengths`, key by key in a batch."""
+        return self._then(Jagged(name, columns))
+
+    def hash(self, columns: Columns, buckets: int | Mapping[str, int], *, seed: int = 0) -> "Feed":
+        """Numbers or text, in lists too, to ids below `buckets` that no release changes."""
+        return self._then(Hash(columns, buckets, seed=seed))
+
+    def resample(self, column: str, rates: Mapping[Any, float], *, seed: int = 0) -> "Feed":
+        """Drops or repeats rows by `{value: rate}`, anew each epoch. Other values have rate 1."""
+        return self._then(resample_after(self._recipe.stages, column, rates, seed))
 
     def shift(self, column: str, *, into: tuple[str, str] = ("input", "target")) -> "Feed":
         """Replaces x by `x[:-1]` and `x[1:]`; its `_mask`, `_segment` and `_position` likewise."""

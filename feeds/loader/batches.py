@@ -9,6 +9,7 @@ import torch
 
 from feeds.columns.arrays import Arrays
 from feeds.columns.base import Column, Dense
+from feeds.columns.jagged import KeyByKey
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text
 from feeds.core.schema import require_columns
@@ -61,6 +62,8 @@ class _Splitter:
         if isinstance(column, Ragged):
             lists = list(self.split(column.flat(), column.lengths().tolist()))
             return [lists[start:stop] for start, stop in _bounds(sizes)]
+        if isinstance(column, KeyByKey):
+            return self.split(*column.in_batches(_bounds(sizes)))
         if self.sparse and column.field.sparse:
             return [self._sparse(column.take(slice(*bounds))) for bounds in _bounds(sizes)]
         if column.shaped_by_batch:

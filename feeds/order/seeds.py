@@ -16,6 +16,7 @@ class Purpose(IntEnum):
     BUCKETS = 3
     SPLIT = 4
     MIX = 5
+    RESAMPLE = 10
 
 
 def bits(seed: int, purpose: Purpose, *place: int) -> np.random.PCG64:

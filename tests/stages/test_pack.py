@@ -143,8 +143,8 @@ def test_bad_recipes_are_refused():
         feed.pack("x", 4, value=-100)
     with pytest.raises(feeds.RecipeError, match="tokenize first"):
         feed.pack("text", 4)
-    with pytest.raises(feeds.RecipeError, match="one column"):
-        feed.pack(["x"], 4)
+    with pytest.raises(feeds.RecipeError, match="a column name or a list"):
+        feed.pack(3, 4)
     with pytest.raises(feeds.RecipeError, match="already padded"):
         feed.pad("x").pack("x", 4).peek()
     with pytest.raises(feeds.RecipeError, match="already padded"):

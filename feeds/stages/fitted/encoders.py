@@ -1,5 +1,6 @@
 """The kinds of vocabulary that `tokenize` takes, behind one interface. None is imported here."""
 
+import contextlib
 import copy
 import pickle
 from collections.abc import Callable, Sequence
@@ -30,6 +31,21 @@ class Encoder:
     digest: str
 
 
+class UnpickledOnce:
+    """A function that holds a tokenizer, which is built once in a process, and only if called."""
+
+    def __init__(self, function: Callable[..., Any] | None, pickled: bytes = b"") -> None:
+        self._function, self._pickled = function, pickled
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._function = self._function or _unpickled(self._pickled)
+        return self._function(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._pickled = self._pickled or pickle.dumps(self._function)
+        return UnpickledOnce, (None, self._pickled)
+
+
 def encoder_of(vocab: Any) -> Encoder:
     if isinstance(vocab, Vocab):
         return Encoder(
@@ -41,13 +57,11 @@ def encoder_of(vocab: Any) -> Encoder:
         )
     if type(vocab).__module__.partition(".")[0] == "tokenizers":
         if hasattr(vocab, "no_padding"):  # before 1.0 these are settings, and not arguments
-            (bare := copy.deepcopy(vocab)).no_padding()
-            bare.no_truncation()
-            return _of_tokenizers(bare, {})
+            return _of_tokenizers(_bare(vocab, vocab.encode_special_tokens))
         if hasattr(vocab, "compile"):
             vocab = vocab.compile()
         if hasattr(vocab, "encode_batch"):
-            return _of_tokenizers(vocab, {"padding": None, "truncation": None})
+            return _of_tokenizers(_Backend(vocab, {"padding": None, "truncation": None}))
     if callable(vocab) and hasattr(vocab, "get_vocab"):
         return _of_transformers(vocab)
     raise RecipeError(
@@ -56,10 +70,34 @@ def encoder_of(vocab: Any) -> Encoder:
     )
 
 
-# Padding would depend on which texts share a call, and truncation would lose tokens unseen.
-def _of_tokenizers(compiled: Any, uncut: dict[str, None]) -> Encoder:
-    known = compiled.get_vocab()
-    probe = partial(compiled.encode, "a", **uncut)
+@dataclass(frozen=True)
+class _Backend:
+    """A tokenizer of the `tokenizers` library, which neither pads nor truncates.
+
+    Padding would depend on which texts share a call, and truncation would lose tokens unseen.
+    """
+
+    tokenizer: Any
+    uncut: dict[str, None]
+    splits_special: bool = False  # which the tokenizer forgets when it is copied
+
+    def __call__(self, texts: list[str]) -> list[list[int]]:
+        if self.splits_special:
+            self.tokenizer.encode_special_tokens = True
+        # The fast one works out no offsets.
+        encode = getattr(self.tokenizer, "encode_batch_fast", self.tokenizer.encode_batch)
+        return [one.ids for one in encode(texts, add_special_tokens=False, **self.uncut)]
+
+
+def _bare(tokenizer: Any, splits_special: bool) -> _Backend:
+    (bare := copy.deepcopy(tokenizer)).no_padding()
+    bare.no_truncation()
+    return _Backend(bare, {}, splits_special)
+
+
+def _of_tokenizers(backend: _Backend) -> Encoder:
+    known = backend.tokenizer.get_vocab()
+    probe = partial(backend.tokenizer.encode, "a", **backend.uncut)
     try:
         bare, framed = probe(add_special_tokens=False).ids, probe().ids
     except Exception:  # it has neither this letter nor an unknown token
@@ -70,13 +108,32 @@ def _of_tokenizers(compiled: Any, uncut: dict[str, None]) -> Encoder:
         starts.insert(0, framed[0])
     if bare and framed[-1] != bare[-1]:
         ends.insert(0, framed[-1])
-    return _encoder(partial(_encode_compiled, pickle.dumps(compiled), uncut), known, starts, ends)
+    return _encoder(UnpickledOnce(backend), known, starts, ends)
 
 
 def _of_transformers(tokenizer: Any) -> Encoder:
     starts = [getattr(tokenizer, name, None) for name in ("bos_token_id", "cls_token_id")]
     ends = [getattr(tokenizer, name, None) for name in ("eos_token_id", "sep_token_id")]
-    return _encoder(partial(_encode_called, tokenizer), tokenizer.get_vocab(), starts, ends)
+    lists_of = with_tokenizer(_encode_called, tokenizer)
+    if _only_calls_its_backend(tokenizer):  # so that a task need not import transformers and torch
+        with contextlib.suppress(Exception):  # a part that is written in Python cannot be copied
+            bare = _bare(tokenizer.backend_tokenizer, tokenizer.split_special_tokens)
+            lists_of = UnpickledOnce(bare)
+    return _encoder(lists_of, tokenizer.get_vocab(), starts, ends)
+
+
+def with_tokenizer(function: Callable[..., Any], tokenizer: Any) -> Callable[..., Any]:
+    """`function`, with a transformers tokenizer as its first argument."""
+    bound = partial(function, tokenizer)
+    # A class of the user's may need Ray's own pickler.
+    return UnpickledOnce(bound) if type(tokenizer).__module__.startswith("transformers.") else bound
+
+
+def _only_calls_its_backend(tokenizer: Any) -> bool:
+    steps = ("__call__", "_encode_plus", "_batch_encode_plus")
+    homes = [getattr(tokenizer, step).__module__ for step in steps if hasattr(tokenizer, step)]
+    is_stock = all(home.startswith("transformers.tokenization_utils") for home in homes)
+    return is_stock and hasattr(tokenizer, "backend_tokenizer")
 
 
 def _encoder(
@@ -106,16 +163,10 @@ def _flattened(
     return np.fromiter(chain.from_iterable(lists), np.int64, lengths.sum()), lengths
 
 
-def _encode_compiled(pickled: bytes, uncut: dict[str, None], texts: list[str]) -> list[list[int]]:
-    encode = _compiled(pickled).encode_batch
-    return [e.ids for e in encode(texts, add_special_tokens=False, **uncut)]
-
-
 def _encode_called(tokenizer: Any, texts: list[str]) -> Any:
     return tokenizer(texts, add_special_tokens=False, padding=False, truncation=False)["input_ids"]
 
 
-@lru_cache(4)
-def _compiled(pickled: bytes) -> Any:
-    """Unpickling compiles it again, so that happens once in a process and not in every task."""
+@lru_cache(8)
+def _unpickled(pickled: bytes) -> Any:
     return pickle.loads(pickled)

@@ -3,6 +3,7 @@ import pickle
 import pytest
 
 import feeds
+from feeds.stages.fitted import encoders
 from feeds.stages.fitted.encoders import encoder_of
 from feeds.stages.tokenize import Tokenize
 from tests.reading import rows
@@ -79,3 +80,32 @@ def test_a_state_knows_a_tokenizer_by_its_vocabulary_in_every_version():
     tokenizer.add_special_tokens(["<extra>"])
     assert encoder_of(tokenizer).digest == "5410cf7760e2"
     assert str(Tokenize("text", word_pieces())) != str(Tokenize("text", word_pieces("game")))
+
+
+@pytest.mark.parametrize("make", [word_pieces, of_transformers])
+def test_a_tokenizer_is_built_once_in_a_process_however_many_tasks_bring_it(make):
+    pickled = pickle.dumps(FEED.tokenize("text", make()))
+    encoders._unpickled.cache_clear()
+    for _ in range(3):
+        assert rows(pickle.loads(pickled), "text")[0] == [2, 3, 4]
+    assert encoders._unpickled.cache_info().misses == 1
+
+
+def test_special_tokens_in_the_text_are_split_if_the_tokenizer_says_so():
+    tokenizer, wrapped = word_pieces(), of_transformers()
+    tokenizer.add_special_tokens(["[PAD]"])
+    tokenizer.encode_special_tokens = wrapped.split_special_tokens = True
+    for one in (tokenizer, wrapped):
+        feed = feeds.from_columns({"text": ["[PAD]"]}).tokenize("text", one)
+        assert rows(pickle.loads(pickle.dumps(feed)), "text") == [[1, 1, 1]]
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_the_first_batch_needs_only_a_few_of_the_windows_texts(packs):
+    seen = []
+    vocab = feeds.Vocab(["a"], tokens=lambda text: seen.append(text) or ["a"])
+    feed = feeds.from_columns({"text": ["a" * 2000] * 20_000}).shuffle(window="all")
+    feed = feed.tokenize("text", vocab)
+    seen.clear()
+    (feed.pack("text", 8) if packs else feed).peek()
+    assert 0 < len(seen) < 5000
