@@ -483,14 +483,24 @@ class Feed:
         path: str | PathLike[str],
         *,
         overwrite: bool = False,
+        resume: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         local: bool = False,
     ) -> None:
-        """Writes one epoch's rows to a folder, which `read_parquet` reads whole or not at all."""
+        """Writes one epoch's rows to a folder, which `read_parquet` reads whole or not at all.
+
+        `resume` goes on after the parts that an interrupted write of the same recipe finished.
+        """
+        from feeds.api.written import deciding_lines
         from feeds.formats.parquet.writer import write_parquet
 
         write_parquet(
-            self._scan(None, local), path, overwrite=overwrite, storage_options=storage_options
+            self._scan(None, local),
+            path,
+            overwrite=overwrite,
+            storage_options=storage_options,
+            resume=resume,
+            recipe=deciding_lines(self._recipe),
         )
 
     def write_tiledb(

@@ -27,7 +27,9 @@ class Marker:
     complete: bool
     files: dict[str, int] = field(default_factory=dict)
     replaced: frozenset[str] = frozenset()
-    writer: str = ""  # tells an unfinished write's marker from another's; none if it gave up
+    # Tells one write from another: random while it lasts, none if it gave up, and then a digest of
+    # its recipe.
+    writer: str = ""
 
     def hides(self, name: str) -> bool:
         return name in self.replaced or (name not in self.files and bool(PART.fullmatch(name)))

@@ -4,9 +4,12 @@ Every try of a task writes parts under names of its own. They count only once th
 them, so one write of the marker takes readers from the old rows, or from none, to the new.
 """
 
+import hashlib
+import json
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
 from os import PathLike
@@ -21,9 +24,10 @@ from feeds.columns.scan import Scan
 from feeds.columns.stored import stored_schema, stored_table
 from feeds.core.errors import DataError, RecipeError, StorageError, flag
 from feeds.core.schema import Field, Schema
-from feeds.formats.parquet import coarse_times, listing, marker, patterns, table_logs
+from feeds.formats.parquet import coarse_times, listing, marker, patterns, receipts, table_logs
 from feeds.formats.parquet.footer import MAGIC
 from feeds.formats.parquet.marker import Marker
+from feeds.formats.parquet.receipts import Sizes, Unfinished
 from feeds.storage.base import AccessError, File, Store
 from feeds.storage.places import Stores, full_path, joined
 
@@ -38,42 +42,93 @@ def write_parquet(
     *,
     overwrite: bool,
     storage_options: Mapping[str, Any] | None,
+    resume: bool = False,
+    recipe: Sequence[str] = (),
 ) -> None:
+    """`recipe` is text that differs wherever the rows or their parts may."""
     folder = full_path(path, "write_parquet")
-    overwrite, stores = flag("overwrite", overwrite), Stores(storage_options)
+    overwrite, resume = flag("overwrite", overwrite), flag("resume", resume)
+    stores = Stores(storage_options)
     store, schema = stores[folder], scan.schema
     empty = _arrow_schema(schema).empty_table()
-    writer = secrets.token_hex(8)
+    lines = [*recipe, *(f"column {name!r}: {field.described}" for name, field in schema.items())]
+    write = Unfinished(secrets.token_hex(8), lines)
+    digest = hashlib.sha256(json.dumps(lines).encode()).hexdigest()[:24]
+    claim = write.writer
     try:
-        old = _claim(stores, folder, overwrite, writer)
-        write = partial(_write_pool, store, folder, schema)
-        files = {name: size for parts in scan.map(write, "Writing") for name, size in parts.items()}
+        listed = _listed(stores, folder)
+        if resume and not overwrite and (whole := _whole(store, folder, listed, digest)):
+            _clean_up(store, folder, listed, whole)
+            return
+        earlier = _resumable(store, folder, lines, overwrite) if resume else None
+        old = _claim(store, folder, listed, claim, overwrite=overwrite, resume=resume)
+        done = earlier.finished(store, listed) if earlier else {}
+        write = earlier or write
+        write.save(store, folder)
+        job = partial(_write_pool, store, folder, schema, write.writer, frozenset(done))
+        parts = (done.get(part, sizes) for part, sizes in scan.map(job, "Writing"))
+        files = {name: size for sizes in parts for name, size in sizes.items()}
         files = files or dict([_write_part(store, folder, 0, 0, iter([empty]))])
-        _commit(store, folder, files, old)
+        replaced = frozenset(old).difference(files)
+        _commit(store, folder, Marker(complete=True, files=files, replaced=replaced, writer=digest))
     except (StorageError, AccessError):
         with suppress(DataError):
-            _give_up(store, joined(folder, marker.NAME), writer)
+            _give_up(store, joined(folder, marker.NAME), claim)
         raise
 
 
-def _claim(stores: Stores, folder: str, overwrite: bool, writer: str) -> list[str]:
-    """Marks the folder as being written, and returns the names of the files to replace."""
+def _listed(stores: Stores, folder: str) -> dict[str, File]:
     store = stores[folder]
     if (file := store.stat(folder).result()) and (file.size or not store.has_folder(folder)):
         raise RecipeError(
             f"write_parquet writes a folder, but {folder} is a file. Delete it first."
         )
     listed = listing.walk(store, folder)
-    old = [name for name, file in listing.data_files(listed).items() if _is_parquet(store, file)]
     table_logs.refuse_writing(folder, listed, stores)
+    return listed
+
+
+def _whole(store: Store, folder: str, listed: dict[str, File], digest: str) -> Marker | None:
+    """The marker, if the same recipe has been written to its end."""
+    found = marker.read_marker(store, joined(folder, marker.NAME))
+    is_same = found and found.complete and found.writer == digest
+    return found if found and is_same and found.files.keys() <= listed.keys() else None
+
+
+def _resumable(store: Store, folder: str, recipe: list[str], overwrite: bool) -> Unfinished | None:
+    earlier = receipts.read_unfinished(store, folder)
+    if earlier is None or (difference := earlier.difference(recipe)) is None:
+        return earlier
+    if overwrite:
+        return None
+    raise RecipeError(
+        f"{folder} holds an interrupted write of another recipe or other data: {difference}. Pass "
+        "overwrite=True to start afresh, or name another folder."
+    )
+
+
+def _claim(
+    store: Store,
+    folder: str,
+    listed: dict[str, File],
+    writer: str,
+    *,
+    overwrite: bool,
+    resume: bool,
+) -> list[str]:
+    """Marks the folder as being written, and returns the names of the files to replace."""
+    old = [name for name, file in listing.data_files(listed).items() if _is_parquet(store, file)]
     taken = RecipeError(
         f"{folder} already holds Parquet files, or is being written. Pass overwrite=True to "
         "replace them, or name another folder."
+        + " resume=True goes on after an interrupted write."
+        * (not resume)
     )
     path = joined(folder, marker.NAME)
     if not overwrite and marker.NAME in listed:
-        is_given_up = marker.read_marker(store, path) == GIVEN_UP
-        if not is_given_up or not all(map(marker.PART.fullmatch, old)):
+        found = marker.read_marker(store, path)
+        is_free = found == GIVEN_UP or (resume and found and not found.complete)
+        if not is_free or not all(map(marker.PART.fullmatch, old)):
             raise taken
         store.write(path, Marker(complete=False, writer=writer).to_bytes())
     elif not overwrite and old:
@@ -94,19 +149,25 @@ def _give_up(store: Store, path: str, writer: str) -> None:
         store.write(path, GIVEN_UP.to_bytes())
 
 
-def _commit(store: Store, folder: str, files: dict[str, int], old: list[str]) -> None:
-    path = joined(folder, marker.NAME)
+def _commit(store: Store, folder: str, whole: Marker) -> None:
     listed = listing.walk(store, folder)
-    if lost := [name for name in files if name not in listed]:
+    if lost := [name for name in whole.files if name not in listed]:
         raise DataError(
             f"{joined(folder, lost[0])} was written, and is not there. On a cluster, write to "
-            "gs:// or to a disk that every node shares, and let one job at a time write a folder."
+            "a bucket or a disk that every node shares, and let one job at a time write a folder."
         )
-    store.write(path, Marker(complete=True, files=files, replaced=frozenset(old)).to_bytes())
-    strays = [name for name in listed if marker.PART.fullmatch(name) and name not in files]
-    store.delete([joined(folder, name) for name in dict.fromkeys([*old, *strays])])
-    if old:
-        store.write(path, Marker(complete=True, files=files).to_bytes())
+    store.write(joined(folder, marker.NAME), whole.to_bytes())
+    _clean_up(store, folder, listed, whole)
+
+
+def _clean_up(store: Store, folder: str, listed: dict[str, File], whole: Marker) -> None:
+    """Deletes what the marker hides, and what a write needs only until it is whole."""
+    hidden = dict.fromkeys([*whole.replaced, *filter(whole.hides, listed)])
+    store.delete([joined(folder, name) for name in hidden])
+    if whole.replaced:
+        store.write(joined(folder, marker.NAME), replace(whole, replaced=frozenset()).to_bytes())
+    notes = [receipts.NAME, *filter(receipts.RECEIPT.fullmatch, listed)]
+    store.delete([joined(folder, name) for name in notes])
 
 
 def _is_parquet(store: Store, file: File) -> bool:
@@ -116,14 +177,23 @@ def _is_parquet(store: Store, file: File) -> bool:
 
 
 def _write_pool(
-    store: Store, folder: str, schema: Schema, pool: int, pieces: Iterator[Rows]
-) -> dict[str, int]:
-    parts: dict[str, int] = {}
+    store: Store,
+    folder: str,
+    schema: Schema,
+    writer: str,
+    done: frozenset[int],
+    pool: int,
+    pieces: Iterator[Rows],
+) -> tuple[int, Sizes]:
+    parts: Sizes = {}
+    if pool in done:  # `pieces` is lazy, so no function runs
+        return pool, parts
     # Rows of one schema may need several Arrow types, as when an axis only now begins to vary.
     numbered = enumerate(_row_groups(pieces, schema))
     for _, some in groupby(numbered, lambda pair: (pair[0] // GROUPS_PER_FILE, pair[1].schema)):
         name, parts[name] = _write_part(store, folder, pool, len(parts), (t for _, t in some))
-    return parts
+    receipts.write_receipt(store, folder, writer, pool, parts)
+    return pool, parts
 
 
 def _row_groups(pieces: Iterator[Rows], schema: Schema) -> Iterator[pa.Table]:
