@@ -38,7 +38,7 @@ SPARK_VECTOR = pa.opaque(
 class Leaf(NamedTuple):
     path: tuple[str, ...]
     kind: pa.DataType
-    width: int  # the Parquet columns that store it
+    width: int  # the Parquet columns that store it; 0 for a field of the vector before it
     parents: tuple[str, ...] = ()  # what each name of the path but the last is, as in `nesting`
 
     @property
@@ -57,12 +57,14 @@ def leaf_types(field: pa.Field) -> Iterator[Leaf]:
     kind = _storage(field.type)
     if whole := _whole_type(field):
         yield Leaf((field.name,), whole, _width(kind))
+        for child in SPARK_VECTOR.storage_type if whole == SPARK_VECTOR else ():
+            yield Leaf((field.name, child.name), child.type, 0, ("",))
     elif types.is_struct(kind):
         for leaf in (leaf for child in kind for leaf in leaf_types(child)):
             yield leaf._replace(path=(field.name, *leaf.path), parents=("struct", *leaf.parents))
     elif _splits(field):
         for leaf in leaf_types(kind.field(0).with_name(field.name)):
-            own = ["map" if types.is_map(kind) else f"list {one}" for one in leaf.parents[:1]]
+            own = ["map" if types.is_map(kind) else p and f"list {p}" for p in leaf.parents[:1]]
             yield leaf._replace(kind=pa.large_list(leaf.kind), parents=(*own, *leaf.parents[1:]))
     else:
         yield Leaf((field.name,), field.type, _width(kind))
@@ -75,7 +77,12 @@ def leaf_arrays(field: pa.Field, values: pa.Array) -> Iterator[pa.Array]:
         return
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
     if whole := _whole_type(field):
-        yield _whole_array(values, whole)
+        yield (array := _whole_array(values, whole))
+        if whole == SPARK_VECTOR:
+            layout, size, indices, cells = array.storage.flatten()
+            # Spark stores no size for a dense vector, and a batch cannot hold a null integer.
+            size = pc.coalesce(size, pc.list_value_length(cells).cast(size.type))
+            yield from (layout, size, indices, cells)
     elif types.is_struct(values.type):
         for child, inner in zip(values.type, values.flatten(), strict=True):
             yield from leaf_arrays(child, inner)

@@ -12,9 +12,20 @@ from feeds.columns.leaves import list_lengths
 from feeds.columns.ragged import Ragged
 from feeds.core.errors import DataError
 from feeds.core.schema import Field
+from feeds.core.warning import warn
 from feeds.order.arrays import Array, offsets_of, ranges
 
 SPARSE = 0  # in Spark's `type` field
+
+
+def warn_of_sparse_values(name: str, layouts: pa.Array, has_indices: bool) -> None:
+    """For a reader of the field `values`. It is right for dense vectors, or with the indices."""
+    is_sparse = layouts.drop_null().to_numpy() == SPARSE
+    if is_sparse.any() and not (has_indices and is_sparse.all()):
+        warn(
+            f"Column '{name}.values' lacks the zeros of sparse Spark vectors, so its cells are not "
+            f"in their places. Use column {name!r}, and leave its fields out with select."
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -74,7 +74,8 @@ def test_spark_vectors_are_one_column_that_travels_sparse():
     stored = [(1, None, None, [1, 2]), (0, 4, [3], [9]), (0, 2, [], []), (0, 10**9, [5], [1])]
     table = pa.table({"v": pa.array(stored, VECTOR)})
     rows = rows_from_arrow(table)
-    assert rows.schema == schema_from_arrow(table.schema) == {"v": Field("float64", (None,))}
+    assert rows.schema == schema_from_arrow(table.schema)
+    assert rows.schema["v"] == Field("float64", (None,))
     assert rows.nbytes < 1000
     found = rows_to_arrow(concat_rows([rows, rows]).take(np.array([5, 0, 2])))
     assert found["v"].to_pylist() == [[0, 0, 0, 9], [1, 2], [0, 0]]

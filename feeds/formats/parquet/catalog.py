@@ -71,8 +71,7 @@ def build_catalog(
     listing: Listing, stores: Stores, options: ParquetOptions, skipped: set[str]
 ) -> Catalog:
     """`skipped` are the paths that an earlier opening found bad; they may be whole by now."""
-    is_pinned = options.snapshot is not None
-    partitions = find_partitions(listing, stores, options.partition_types, is_pinned=is_pinned)
+    partitions = find_partitions(listing, stores, options.partition_types)
     files = [file for file in listing.files if file.path not in skipped]
     keys = list(partitions.types)
     while True:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from feeds.columns.arrow import field_of, twice_problem, type_problem
+from feeds.columns.leaves import SPARK_VECTOR
 from feeds.core.errors import DataError
 from feeds.core.schema import Field, Schema, require_columns
 from feeds.formats.parquet.file_schema import FileSchema, StoredLeaf
@@ -104,7 +105,7 @@ def chosen_schema(columns: dict[str, UnitedColumn], chosen: Sequence[str] | None
         return {n: f for n, f in fields.items() if is_chosen(n, columns[n].path, None)}
     schema: Schema = {}
     for wanted in chosen:
-        if wanted in fields:
+        if wanted in fields and columns[wanted].kind != SPARK_VECTOR:
             names = [wanted]
         else:
             names = [n for n, column in columns.items() if is_chosen(n, column.path, [wanted])]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from feeds.columns.arrow import column_from_arrow, one_array, plain_type
-from feeds.columns.leaves import leaf_arrays, leaf_types
+from feeds.columns.leaves import SPARK_VECTOR, leaf_arrays, leaf_types
 from feeds.columns.rows import Rows
+from feeds.columns.vectors import warn_of_sparse_values
 from feeds.core.errors import DataError
 from feeds.formats.parquet.catalog import CatalogFile
 from feeds.formats.parquet.columns import type_name
@@ -46,6 +47,8 @@ class Decoder:
         self._widened = [
             n for n, f in leaves.items() if plain_type(f.kind) != wanted.kinds[n] or n in filtered
         ]
+        vectors = (name for name, leaf in schema.leaves.items() if leaf.kind == SPARK_VECTOR)
+        self._taken_apart = [name for name in vectors if f"{name}.values" in wanted.names]
         self._filtered_keys = {n: k for n, k in filtered.items() if k != wanted.kinds[n]}
         cells = {name: cell_type(leaf.plain) for name, leaf in leaves.items()}
         self._strings = [name for name, cell in cells.items() if cell == pa.large_string()]
@@ -62,6 +65,8 @@ class Decoder:
         """The rows that the filter keeps, and their numbers if there is a filter."""
         wanted, path = self._wanted, entry.file.path
         arrays = dict(() if table is None else self._leaves(table)) | indexes
+        for name in self._taken_apart:
+            warn_of_sparse_values(name, arrays[f"{name}.type"], f"{name}.indices" in wanted.names)
         try:
             for name in self._strings:
                 arrays[name].validate(full=True)

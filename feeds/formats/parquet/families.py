@@ -38,7 +38,7 @@ class FileFamily:
             if leaf.plain is not None
             and (is_chosen(name, leaf.path, chosen) or is_chosen(name, leaf.path, filtered))
         }
-        self.read_columns = [index for leaf in read.values() for index in leaf.columns]
+        self.read_columns = sorted({index for leaf in read.values() for index in leaf.columns})
         self.fetched_columns = schema.columns_for(read)
         self.scalars = [n for n, leaf in read.items() if leaf.is_scalar]
         keys = {key: partitions.types[key] for key in partitions.values[path]}

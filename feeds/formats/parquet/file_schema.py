@@ -72,8 +72,10 @@ def _file_schema(schema: pa.Schema, indexes: tuple[str, ...]) -> FileSchema:
     repeated: set[str] = set()
     cell_bytes: list[int] = []
     coarse = [name for top in schema for name in coarse_times.noted_in(top)]
+    columns = range(0)
     for leaf in (leaf for top in schema for leaf in leaf_types(top)):
-        plain, columns = plain_type(leaf.kind), range(len(cell_bytes), len(cell_bytes) + leaf.width)
+        plain = plain_type(leaf.kind)
+        columns = range(len(cell_bytes), len(cell_bytes) + leaf.width) or columns
         if plain is not None and leaf.name in coarse:
             plain = coarse_times.restored(plain)
         if leaf.name in leaves:

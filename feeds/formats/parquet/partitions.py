@@ -77,12 +77,11 @@ def declared_types(given: object) -> dict[str, pa.DataType]:
 
 
 def find_partitions(
-    listing: Listing, stores: Stores, declared: Mapping[str, pa.DataType], *, is_pinned: bool
+    listing: Listing, stores: Stores, declared: Mapping[str, pa.DataType]
 ) -> Partitions:
     """From the key=value folders below the root, and those that the root ends in.
 
-    A key has the same type whichever of its folders were asked for. But if a snapshot pins the
-    files, folders that come later must not change it.
+    Only the listed folders decide a key's type. It warns where their neighbours would give another.
     """
     own = list(takewhile(is_pair, reversed(listing.root.split("/"))))[::-1]
     folders = {file.path: listing.name(file.path).rpartition("/")[0] for file in listing.files}
@@ -101,10 +100,9 @@ def find_partitions(
     guessed = {key for key in whole if whole[key] and key not in declared}
     if guessed and not listing.is_whole:
         for key, folder in _text_among_neighbours(listing, len(own), guessed, stores).items():
-            types[key] = types[key] if is_pinned else TEXT
             warnings[key] = (
-                f"Column {key!r} is read as {type_name(types[key])}. The folders that were asked "
-                f"for name plain integers, but {folder} does not. Choose with "
+                f"Column {key!r} is read as int64, as the folders that were asked for name plain "
+                f"integers. Read with {folder}, it would be text. Choose with "
                 f"partition_types={{{key!r}: 'int64'}} or {{{key!r}: 'string'}}."
             )
     by_path = {path: values[folder] for path, folder in folders.items()}

@@ -27,6 +27,11 @@ R = TypeVar("R")
 DELTA, HUDI, ICEBERG = "a Delta Lake table", "a Hudi table", "an Iceberg table"
 STREAM = "the output of a Spark stream"
 FOLDERS = {"_delta_log": DELTA, ".hoodie": HUDI, "_spark_metadata": STREAM}
+REMEDIES = {
+    DELTA: "Read the table with feeds.read_delta.",
+    ICEBERG: "Read the table with feeds.read_iceberg.",
+    HUDI: "Export the table to a folder of plain Parquet files, and read that.",
+}
 MAX_REMOTE_FOLDERS = 64  # each costs four requests
 THREADS = 16
 # What a log that is damaged, or in another form, makes its reader raise.
@@ -83,21 +88,28 @@ def refuse_dead_rows(
     It returns a warning for each table whose log cannot tell for sure.
     """
     checks = {DELTA: _dead_in_delta, ICEBERG: _dead_in_iceberg, HUDI: _dead_in_hudi}
-    remedy = "Export the table to a folder of plain Parquet files, and read that."
     warnings = []
     for folder, names in files_by_log(logs, real).items():
         if (kind := logs[folder]) == STREAM:
             continue
+        remedy = REMEDIES[kind]
         claim = f"{folder}/ is {kind}, whose files include rows that were deleted or replaced"
         if not all(path in by_hand for path in names):
             raise DataError(f"{claim}. {remedy}")
+        store, given, older = stores[folder], set(names.values()), None
         try:
-            dead = checks[kind](stores[folder], folder, set(names.values()))
+            dead = checks[kind](store, folder, given)
+            older = _older_delta_version(store, folder, given) if dead and kind == DELTA else None
         except (*LOG_ERRORS, zlib.error, pa.ArrowException):
             dead = "its log is unreadable"
-        if dead:
+        if older is not None:
+            warnings.append(
+                f"The files given are version {older} of the Delta Lake table {folder}/. In its "
+                f"newest, {dead}. Choose with read_delta(uri, version={older}), or read_delta(uri)."
+            )
+        elif dead:
             raise DataError(f"{claim}: {dead}. {remedy}")
-        if kind != DELTA:
+        elif kind != DELTA:
             warnings.append(f"{claim}. The files given may hold some. {remedy}")
     return warnings
 
@@ -160,23 +172,51 @@ def _log_in(store: Store, folder: str) -> str | None:
 
 
 def _dead_in_delta(store: Store, folder: str, names: set[str]) -> str | None:
+    *_, (_, is_whole) = _delta_versions(store, folder, from_first=False)
+    dead = min((name for name in names if not is_whole.get(name)), default=None)
+    if dead in is_whole:
+        return f"some rows of {dead} were deleted"
+    return dead and f"{dead} is not one of its live files"
+
+
+def _older_delta_version(store: Store, folder: str, names: set[str]) -> int | None:
+    """A version whose files are exactly these."""
+    for version, is_whole in _delta_versions(store, folder, from_first=True):
+        if is_whole.keys() == names and all(is_whole.values()):
+            return version
+    return None
+
+
+def _delta_versions(
+    store: Store, folder: str, *, from_first: bool
+) -> Iterator[tuple[int, dict[str, bool]]]:
+    """Each version's live files, and whether they have all their rows. It is one dict, changed.
+
+    It starts at the last checkpoint, or at the first version that the log still tells.
+    """
     log = joined(folder, "_delta_log")
     files = [(m, f) for n, f in files_in(store, log).items() if (m := _DELTA_FILE.fullmatch(n))]
-    files.sort(key=lambda pair: int(pair[0][1]))
-    start = max((int(m[1]) for m, _ in files if m[2] != "json"), default=-1)
+    commits = {int(m[1]): f for m, f in files if m[2] == "json"}
+    starts = [int(m[1]) for m, _ in files if m[2] != "json"] + [-1] * (0 in commits)
+    start = (min if from_first else max)(starts, default=-1)
     checkpoint = [f for m, f in files if m[2] != "json" and int(m[1]) == start]
-    commits = [f for m, f in files if m[2] == "json" and int(m[1]) > start]
+    later = sorted(version for version in commits if version > start)
     is_whole: dict[str, bool] = {}
-    for actions in _delta_actions(store, log, checkpoint + commits):
+
+    def apply(actions: list[Any]) -> None:
         # A commit that deletes some of a file's rows both removes and adds the file.
         for removed in filter(None, (action.get("remove") for action in actions)):
             is_whole.pop(unquote(removed["path"]), None)
         for added in filter(None, (action.get("add") for action in actions)):
             is_whole[unquote(added["path"])] = not added.get("deletionVector")
-    dead = min((name for name in names if not is_whole.get(name)), default=None)
-    if dead in is_whole:
-        return f"some rows of {dead} were deleted"
-    return dead and f"{dead} is not one of its live files"
+
+    for actions in _delta_actions(store, log, checkpoint):
+        apply(actions)
+    yield start, is_whole
+    changes = _delta_actions(store, log, [commits[version] for version in later])
+    for version, actions in zip(later, changes, strict=True):
+        apply(actions)
+        yield version, is_whole
 
 
 def _delta_actions(store: Store, log: str, files: list[File]) -> Iterator[list[Any]]:

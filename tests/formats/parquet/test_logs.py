@@ -45,6 +45,8 @@ def test_delta_files_listed_by_hand_must_all_be_live(place):
         read("t/p=1/old.parquet", "t/p=1/new 1.parquet")
     with pytest.raises(DataError, match=r"some rows of p=2/holed\.parquet were deleted"):
         read("t/p=2/holed.parquet")
+    with pytest.warns(FeedWarning, match=r"are version 0 of .*read_delta\(uri, version=0\)"):
+        assert ids(read("t/p=1/old.parquet", "t/p=2/holed.parquet")) == [1, 3]
 
 
 @pytest.mark.parametrize("has_sidecar", [False, True])
@@ -62,7 +64,9 @@ def test_a_checkpoint_stands_for_the_commits_before_it(tmp_path, has_sidecar):
     assert ids(feeds.read_parquet([c, d])) == [2, 3]
     for dead in (a, b):
         with pytest.raises(DataError, match=f"{dead.name} is not one of its live files"):
-            feeds.read_parquet([c, dead])
+            feeds.read_parquet([c, d, dead])
+    with pytest.warns(FeedWarning, match="are version 10 of"):
+        assert ids(feeds.read_parquet([b, c])) == [1, 2]
 
 
 def test_a_snapshot_keeps_files_that_were_live_when_it_was_made(tmp_path):

@@ -66,12 +66,16 @@ def test_a_key_that_is_no_number_is_not_compared_with_one(tmp_path):
         feeds.read_parquet(folders(tmp_path, ["1", "other"]), filter=k == 1)
 
 
-def test_the_type_is_the_same_whichever_folders_are_asked_for(place):
+def test_a_type_that_depends_on_the_folders_asked_for_is_warned_of(place):
     read = place({"y=1/m=09/a.parquet": 1, "y=2/m=10/a.parquet": 2, "y=2/m=11/a.parquet": 3})
     for paths in (["y=2"], ["y=2/m=10"], ["*/m=1*"], ["y=2/m=10/a.parquet", "y=2/m=11"]):
-        with pytest.warns(FeedWarning, match=r"'m' is read as string.*y=1/m=09.*partition_types"):
+        with pytest.warns(FeedWarning, match=r"'m' is read as int64.*y=1/m=09.*partition_types"):
             feed = read(*paths)
-        assert (feed.schema, stored(feed)["m"][0]) == (read().schema, "10")
+        assert stored(feed)["m"][0] == 10
+    for value in (10, "10"):
+        with pytest.warns(FeedWarning):
+            assert stored(read("y=2", filter=pc.field("m") == value))["id"] == [2]
+    assert stored(read("y=2", partition_types={"m": str}))["m"] == ["10", "11"]
     assert stored(read("y=2", partition_types={"m": int}))["m"] == [10, 11]
 
 

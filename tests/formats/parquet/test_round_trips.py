@@ -134,7 +134,23 @@ def test_a_map_is_aligned_lists_and_either_can_be_read_alone(place):
 def test_spark_vectors_are_one_column(tmp_path, other, last):
     feed = opened(tmp_path, {"v": VECTORS}, other, columns="v")
     expected = {"v": [[1, 2, 3, 4], [0, 0, 0, 9], last]}
-    assert stored(feed) == stored(rewritten(feed, tmp_path)) == expected
+    assert stored(feed, ["v"]) == stored(rewritten(feed.select("v"), tmp_path)) == expected
+
+
+@pytest.mark.filterwarnings("error::feeds.FeedWarning")
+def test_a_spark_vector_keeps_its_fields(tmp_path):
+    write(tmp_path / "dense.parquet", {"v": VECTORS[:1]})
+    write(tmp_path / "sparse.parquet", {"v": VECTORS[1:]})
+    dense = feeds.read_parquet(tmp_path / "dense.parquet")
+    assert list(dense.schema) == ["v", "v.type", "v.size", "v.indices", "v.values"]
+    batch = dense.pad(["v", "v.values"], 4).batch(1).peek()
+    assert batch["v"].tolist() == batch["v.values"].tolist() == [[1, 2, 3, 4]]
+    assert stored(rewritten(dense, tmp_path))["v.values"] == [[1, 2, 3, 4]]
+    sparse = feeds.read_parquet(tmp_path / "sparse.parquet", filter=pc.field("v", "size") == 4)
+    assert stored(sparse, ["v.indices", "v.values"]) == {"v.indices": [[3]], "v.values": [[9]]}
+    alone = feeds.read_parquet(tmp_path / "sparse.parquet", columns="v.values")
+    with pytest.warns(FeedWarning, match="'v.values' lacks the zeros.*Use column 'v'"):
+        assert stored(alone) == {"v.values": [[9]]}
 
 
 def test_hugging_face_arrays_keep_their_shape(tmp_path):
