@@ -12,8 +12,11 @@ from feeds.columns.memory import empty
 from feeds.columns.pieces import Pieces
 from feeds.columns.rows import Rows, joined_rows, permute
 from feeds.columns.windows import Windows
-from feeds.core.schema import Field
+from feeds.core.schema import Field, dtype_of
+from feeds.columns.spans import gather_spans_of
 from feeds.order.arrays import Array, offsets_of
+
+SCATTERED_ROW_BYTES = 256  # narrower rows are quicker to join and then to gather
 
 
 def merge_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
@@ -58,11 +61,17 @@ class Merged(Column):
 
     def array(self, *, copy: bool = False) -> Array:
         shape = (len(self), *(size or 0 for size in self.field.shape))
-        out, start = empty(shape, np.dtype(self.field.dtype)), 0
+        windows = [p for p in self.parts if isinstance(p, Windows) and isinstance(p.series, Dense)]
+        if len(windows) == len(self.parts) and all(shape):
+            parts = [(np.ascontiguousarray(part.series.array()), part.starts) for part in windows]
+            return gather_spans_of(parts, shape[1], self.order.sources).reshape(shape)
+        out, start = empty(shape, dtype_of(self.field.dtype)), 0
+        if out.nbytes < SCATTERED_ROW_BYTES * len(out):
+            joined = Dense.concat([Dense(part.array()) for part in self.parts]).values
+            return joined.take(self.order.sources, axis=0, out=out, mode="clip")
         for part in self.parts:
-            scatter_rows(
-                out, self.order.destinations[start : (start := start + len(part))], part.array()
-            )
+            places = self.order.destinations[start : (start := start + len(part))]
+            scatter_rows(out, places, part.array())
         return out
 
     def on_device(self, device: Device) -> Any:

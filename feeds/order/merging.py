@@ -54,15 +54,14 @@ class Merge:
             halves = np.arange(2 * firsts[pool] + 1, 2 * stops[pool], 2) * (self._ticks // 2)
             runs.append((pool, halves // int(self.sizes[pool])))
         low, high = min(t[0] for _, t in runs), max(t[-1] for _, t in runs)
-        rotations = self._rotations(np.arange(low, high + 1))
         turns = np.arange(2 * pools) % pools
-        keys = np.concatenate([(t - low) * pools + turns[j:][rotations[t - low]] for j, t in runs])
+        rotations = self._rotations(np.arange(low, high + 1))
+        keys = np.concatenate([(t - low) * pools + turns[j:].take(rotations.take(t - low)) for j, t in runs])
         is_used = np.zeros((high + 1 - low) * pools, bool)
         is_used[keys] = True
-        places = np.empty(len(is_used), np.int64)
-        places[np.flatnonzero(is_used)] = np.arange(len(keys))
-        found: Array = places[keys]
-        return found
+        places = np.empty(len(is_used), np.int32)
+        places[np.flatnonzero(is_used)] = np.arange(len(keys), dtype=np.int32)
+        return places.take(keys).astype(np.int64)
 
     def _before(self, ticks: Array) -> Array:
         return _rows_before_tick(self.sizes, ticks[:, None], self._ticks)

@@ -1,6 +1,7 @@
 """One read of a feed inside a dealer: from some place on, through every later epoch."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from dataclasses import dataclass
@@ -54,6 +55,9 @@ class Read:
         self._ahead = self._options.pools_ahead or FIRST_POOLS_AHEAD
         self._wanted = 0  # pools of this read that are needed now
         self._cost: Cost | None = None
+        # Many reads are one quick pass. So a read starts on a second epoch's window, unasked, only
+        # once its ranks have been at it for as long as they waited for their first round.
+        self._began, self._sparing_until = time.monotonic(), math.inf
         self._awaited: Ticket | None = None  # the task for which the ranks wait, last of all
         self._windows: asyncio.Queue[_Started] = asyncio.Queue()
         self._finals: list[tuple[Tickets, Ticket]] = []  # whose rounds go to the ranks, in order
@@ -198,6 +202,7 @@ class Read:
             if isinstance(error := one.header.error, Lost):
                 raise error
             self._warn_of_spilling(one)
+            self._sparing_until = min(self._sparing_until, 2 * time.monotonic() - self._began)
             self.kept.put(one)
             self.changes.notify()
             if error:
@@ -227,8 +232,15 @@ class Read:
 
     def _make_way(self, started: _Started, share: float) -> None:
         """The next window's pools take the place of the share of this one that has gone."""
-        if (pools := started.window.pools) > 1:
-            self._want(started.first + pools + int(min(share, 1) * pools))
+        if (pools := started.window.pools) == 1:
+            return
+        wanted = started.first + pools + int(min(share, 1) * pools)
+        delay = self._sparing_until - time.monotonic()
+        if delay > 0 and started.window.next_key.epoch > self.origin.epoch:
+            if delay < math.inf:
+                asyncio.get_running_loop().call_later(delay, self._want, wanted)
+        else:
+            self._want(wanted)
 
     def _want(self, pools: int) -> None:
         if pools > self._wanted:
