@@ -11,9 +11,9 @@ from feeds.columns.derived import Derived
 from feeds.columns.memory import empty
 from feeds.columns.pieces import Pieces
 from feeds.columns.rows import Rows, joined_rows, permute
+from feeds.columns.spans import gather_spans_of
 from feeds.columns.windows import Windows
 from feeds.core.schema import Field, dtype_of
-from feeds.columns.spans import gather_spans_of
 from feeds.order.arrays import Array, offsets_of
 
 SCATTERED_ROW_BYTES = 256  # narrower rows are quicker to join and then to gather

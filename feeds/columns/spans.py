@@ -40,7 +40,7 @@ def gather_spans_of(parts: Sequence[tuple[Array, Array]], size: int, order: Arra
     views[:, 0], first = nbytes, 0
     for number, (own, (cells, starts)) in enumerate(zip(every, parts, strict=True)):
         if starts.min() < 0 or starts.max() >= len(own):  # Arrow would read whatever lies there
-            raise IndexError(f"A span of {size} cells lies outside the {len(cells)} that there are.")
+            raise IndexError(f"A span of {size} cells lies outside the {len(cells)} there are.")
         mine = views[first : (first := first + len(starts))]
         mine[:, 1] = np.ndarray(len(own), np.int32, cells, 0, own.strides)[starts]
         mine[:, 2] = number

@@ -1,6 +1,7 @@
 """The background work of a loader: fetch rounds, cut steps, make batches."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -64,7 +65,7 @@ class Conveyor:
         while True:
             stop = threading.Event()
             own = shares(server.reading(layout, stop), cursor, delivery, layout, rank)
-            self._fetching = fetching = Prefetch(own, lambda _: 1, stop)
+            self._fetching = fetching = Prefetch(self._sparingly(own, stop), lambda _: 1, stop)
             try:
                 if self._stop.is_set():  # too early for `stop` to have seen this one
                     raise Stopped
@@ -76,6 +77,25 @@ class Conveyor:
                     raise FeedError(f"Ray lost the same rows {losses} times: {loss}") from None
             finally:
                 fetching.close(JOIN_S)
+
+    def _sparingly(self, own: Iterator[Share], stop: threading.Event) -> Iterator[Share]:
+        """Many reads are one quick pass, which a second epoch's window would only slow down.
+
+        So that is not asked for until it is needed, or the first has lasted twice its wait.
+        """
+        began, until = time.monotonic(), 0.0
+        made = 0
+        for share in own:
+            made += 1
+            until, header = until or 2 * time.monotonic() - began, share.header
+            yield share
+            del share
+            if header.ends_epoch:
+                break
+        while header.pools is not None and time.monotonic() < until and not stop.wait(0.005):
+            if self._fetching and self._fetching.asked > made:
+                break
+        yield from own
 
     def _start(self, make: BatchMaker, some: Steps, share: float) -> tuple[Future[Ready], float]:
         # Freeing a tensor gives up the GIL, so used batches are freed here, not in the trainer.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from feeds.loader.batches import BatchMaker, Ready
 from feeds.loader.devices import Host
 from feeds.loader.making import make_delivery
+from feeds.loader.meter import Meter
 from feeds.loader.shares import shares
 from feeds.loader.steps import steps
 from feeds.order.cursor import Cursor
@@ -29,4 +30,7 @@ def inline_batches(
     layout = recipe.default_layout(is_one_pool=is_one_pool)
     reading = watch(server.reading(layout, threading.Event()))
     cut = steps(shares(reading, Cursor(), delivery, layout, 0), Cursor(), delivery, 0)
-    return map(BatchMaker(Host(), as_tuple=None, sparse=False), cut)
+    make, meter = BatchMaker(Host(), as_tuple=None, sparse=False), Meter(None)
+    for some in cut:
+        meter.received(some.tally, 0)  # for its warnings
+        yield make(some)

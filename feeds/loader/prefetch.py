@@ -25,6 +25,7 @@ class Prefetch(Generic[T]):
         self._items, self._weigh, self._stop = items, weigh, stop
         self._ready: SimpleQueue[T | None] = SimpleQueue()  # None is the end
         self._taken: SimpleQueue[None] = SimpleQueue()
+        self.asked = 0  # for so many items
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._fill, name="feeds-prefetch", daemon=True)
         self._thread.start()
@@ -33,6 +34,7 @@ class Prefetch(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        self.asked += 1
         if (item := self._ready.get()) is None:
             self._ready.put(None)
             raise self._error or Stopped

@@ -19,6 +19,7 @@ POOLS_BEFORE_GROWING = 4096  # large data goes to many ranks, whose dealer needs
 ORDERED_BYTES = 32 << 20
 PARALLEL_POOLS = 16  # so that a slow function runs in parallel on small data too
 MIN_PARALLEL_ROWS = 256
+READ_AGAIN_BYTES = 256 << 20
 
 HUGE_CHUNK_BYTES = 256 << 20
 SECTION_BYTES = 128 << 20
@@ -109,9 +110,11 @@ def shuffled_layout(sizes: Sizes, window: int, *, is_one_pool: bool, is_costly: 
     held = min(rows, sizes.total_rows)
     nbytes = held * sizes.row_bytes
     pools = max(-(-nbytes // POOL_BYTES), -(-held // POOL_ROWS)) // sizes.growth
-    if is_costly:
-        pools = max(pools, min(held // MIN_PARALLEL_ROWS, PARALLEL_POOLS))
-    pools = max(min(pools, MAX_POOLS), -(-nbytes // MAX_POOL_BYTES), 1)
+    chunks = -(-held * sizes.chunks // sizes.total_rows)
+    pools = min(max(min(pools, MAX_POOLS), -(-nbytes // MAX_POOL_BYTES), 1), chunks)
+    if is_costly:  # with more pools than chunks, several read the same chunk, for a part each
+        affordable = chunks * max(READ_AGAIN_BYTES // max(nbytes, 1), 1)
+        pools = max(pools, min(held // MIN_PARALLEL_ROWS, PARALLEL_POOLS, affordable))
     return _layout(sizes, rows, 1 if is_one_pool else pools, 0)
 
 

@@ -56,7 +56,9 @@ class Merge:
         low, high = min(t[0] for _, t in runs), max(t[-1] for _, t in runs)
         turns = np.arange(2 * pools) % pools
         rotations = self._rotations(np.arange(low, high + 1))
-        keys = np.concatenate([(t - low) * pools + turns[j:].take(rotations.take(t - low)) for j, t in runs])
+        keys = np.concatenate(
+            [(t - low) * pools + turns[j:].take(rotations.take(t - low)) for j, t in runs]
+        )
         is_used = np.zeros((high + 1 - low) * pools, bool)
         is_used[keys] = True
         places = np.empty(len(is_used), np.int32)

@@ -1,8 +1,9 @@
 """A job on all the rows of an epoch, a part at a time, without any loader."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import chain, count, groupby
+from itertools import chain, count, groupby, islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -34,7 +35,7 @@ def each_part(
     and its rounds or slices are parts.
     """
     numbers = count()
-    for is_spread, some in groupby(windows, partial(_is_spread, work, needs)):
+    for is_spread, some in groupby(windows, partial(_is_spread, work)):
         if not is_spread:
             items = ((next(numbers), pools) for pools in some)
             yield from _warned(run(partial(_run_part, work, job), items, needs))
@@ -52,12 +53,25 @@ def counts_by_slice(
 ) -> Iterator[Array]:
     """For each window, the rows that come of each slice; or of each pool, if there are none."""
     if work.slice_stages:
-        found = each_part(work, windows, run, needs, count_slices)
+        found = each_part(only_counting(work), windows, run, needs, count_slices)
     else:
         items = ((0, [pool]) for pools in windows for pool in pools)
         found = _warned(run(partial(_run_part, work, count_slices), items, needs))
     for _, parts in groupby(found, lambda part: part[0]):
         yield np.array([rows for _, counts in parts for rows in counts], np.int64)
+
+
+def only_counting(work: Work) -> Work:
+    """The same slices, without the stages that give a row for each row."""
+    stages = work.slice_stages
+    return replace(work, slice_stages=stages and replace(stages, only_chooses=True))
+
+
+def is_cut_into_parts(work: Work, windows: Iterable[list[Pool]]) -> bool:
+    """Whether any window is more than one part. Later windows are like the first few."""
+    return work.pool_stages.layout.pools > 1 or any(
+        _is_spread(work, pools) for pools in islice(windows, PARALLEL_PARTS)
+    )
 
 
 def count_slices(number: int, slices: Iterator[Iterator[Rows]]) -> list[int]:
@@ -72,7 +86,7 @@ def rows_of_window(work: Work, pools: list[Pool]) -> Iterator[Rows]:
     return chain.from_iterable(_slices_of(work, pools, Tally()))
 
 
-def _is_spread(work: Work, needs: Needs, pools: list[Pool]) -> bool:
+def _is_spread(work: Work, pools: list[Pool]) -> bool:
     window, stages = pools[0].window, work.slice_stages
     is_costly = stages and any(s.is_costly for s in stages.choosing.stages + stages.making.stages)
     is_few = window.of_epoch < PARALLEL_PARTS // 2 and window.stored_rows >= MIN_SPREAD_ROWS

@@ -15,10 +15,11 @@ from feeds.core.errors import DataError
 from feeds.core.schema import Schema
 from feeds.core.tally import Tally
 from feeds.order.arrays import Array
-from feeds.planner.passes import count_slices, each_part
+from feeds.planner.passes import count_slices, each_part, is_cut_into_parts, only_counting
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE, Runner, with_progress
 from feeds.recipe.recipe import Recipe
+from feeds.tasks.work import Work
 
 T = TypeVar("T")
 
@@ -60,20 +61,20 @@ def found_schema(recipe: Recipe) -> Schema:
 
 
 def _part_rows(plan: Plan) -> Array:
-    work = plan.work()
-    if plan.pools == 1 and not work.slice_stages:
+    if not is_cut_into_parts(plan.work(), plan.windows(0)):
         return plan.rows(0)
     counter = Plan(plan.recipe, plan.layout, plan.run, wanted=())
-    return np.array([sum(counts) for counts in _parts(counter, count_slices, "counting rows")])
+    counts = _parts(counter, only_counting(counter.work()), count_slices, "counting rows")
+    return np.array(list(map(sum, counts)))
 
 
 def _mapped(plan: Plan, job: Callable[[int, Iterator[Rows]], T], doing: str) -> Iterator[T]:
-    return _parts(plan, partial(_on_rows, job), doing)
+    return _parts(plan, plan.work(), partial(_on_rows, job), doing)
 
 
-def _parts(plan: Plan, job: Callable[[int, Any], T], doing: str) -> Iterator[T]:
+def _parts(plan: Plan, work: Work, job: Callable[[int, Any], T], doing: str) -> Iterator[T]:
     count = plan.window_count(0)  # any counting pass ends before this one starts
-    parts = each_part(plan.work(), plan.windows(0), plan.run, plan.needs, job)
+    parts = each_part(work, plan.windows(0), plan.run, plan.needs, job)
     windows = with_progress(groupby(parts, lambda part: part[0]), count, doing)
     return (result for _, of_window in windows for _, result in of_window)
 

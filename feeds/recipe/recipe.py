@@ -166,7 +166,10 @@ class Recipe:
         else:
             may_grow = any(link.stage.function and link.stage.rows != "fewer" for link in early)
             window = sizes.default_window(may_grow=may_grow)
-        is_costly = any(link.stage.is_costly for link in early)
+        is_costly = any(link.stage.is_costly for link in early[self.placed_stages :])
+        is_costly = is_costly or (
+            len(sizes.rows) >= layout.PARALLEL_POOLS and any(k.stage.is_costly for k in early)
+        )
         return layout.shuffled_layout(sizes, window, is_one_pool=is_one_pool, is_costly=is_costly)
 
     def _check_order(self, stage: NativeStage) -> None:
@@ -182,7 +185,7 @@ class Recipe:
         if padder and stage.function:
             raise RecipeError(
                 f"{stage} cannot follow {padder}, whose width is known only in a batch. Call it "
-                "earlier, or give pad a length."
+                "earlier, or give pad a length. Call jagged last."
             )
         taker = next((one for one in earlier if one.limits_rows and not one.placed), None)
         if taker and stage.shuffles and not self.shuffle:

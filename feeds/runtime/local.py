@@ -15,7 +15,6 @@ from feeds.order.layout import Layout
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE
 from feeds.runtime.server import Delivery, Server, Stopped
-from feeds.tasks.chain import Chain
 from feeds.tasks.pools import Pool
 from feeds.tasks.rounds import Key, Round
 from feeds.tasks.slices import Slicer, Slices
@@ -138,11 +137,10 @@ def _deferred(work: Work, slices: Slices) -> Iterator[Round]:
     """A slice's rounds before its row-for-row stages, which then run on the rank's rows alone."""
     stages = work.slice_stages
     assert stages
-    nothing = Chain(None, (), None)
     ranks = work.seating.ranks
     early = replace(
         work,
-        slice_stages=replace(stages, making=nothing),
+        slice_stages=replace(stages, only_chooses=True),
         batching=None,
         seating=Seating(ranks, ranks),
         expand_late=True,

@@ -69,6 +69,7 @@ class SliceStages:
     making: Chain  # the rest, which give a row for each row
     layout: Layout
     is_bucketed: bool = False
+    only_chooses: bool = False  # a probe still tries all the stages, so slices keep their size
     rows: int  # in a slice, at most
     multiple: int = 1  # of which a slice's rows are: a batch size that a stage was given
     most_bytes: int | None = None  # None where slices must be the same for any functions
@@ -79,7 +80,8 @@ class SliceStages:
         return not self.choosing.stages and not self.is_bucketed
 
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
-        return self.making.run(self.choosing.run(pieces, context), context)
+        chosen = self.choosing.run(pieces, context)
+        return chosen if self.only_chooses else self.making.run(chosen, context)
 
     def context(self, slices: Slices, start: int, tally: Tally) -> Context:
         quotas, tried = slices.window.quotas, slices.probe.trials if slices.probe else {}
@@ -132,7 +134,10 @@ class SliceStages:
             quota=dict.fromkeys(window.quotas, count),
         )
         with contextlib.suppress(FeedError):
-            deque(self.run(RowQueue(first).parts(count), context), maxlen=0)
+            deque(
+                self.making.run(self.choosing.run(RowQueue(first).parts(count), context), context),
+                maxlen=0,
+            )
         return {token: trial for token, trial in calls.found.items() if trial.nbytes}
 
 

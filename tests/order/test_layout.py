@@ -5,6 +5,7 @@ import pytest
 
 import feeds
 from feeds.order.grouping import spread_groups
+from tests.reading import write_parts
 
 MB = 1 << 20
 
@@ -41,7 +42,7 @@ def window_of(chunks, nbytes, window=None, before=lambda feed: feed):
         (4096, 32 << 10, None, ({2048}, 5)),  # at least 64 MiB, in pools of 500,000 rows
         (512, 16 * MB, None, ({128}, 32)),  # at most 2 GiB
         (131_072, 16 * MB, None, ({128}, 4)),  # 2 TiB have large pools
-        (24, 200 * MB, None, ({8}, 25)),
+        (24, 200 * MB, None, ({8}, 8)),
         (48, 32 * MB, "all", ({48}, 24)),
         (48, 32 * MB, "0.5 GiB", ({16}, 8)),
         (48, 32 * MB, "512MB", ({12}, 6)),
@@ -57,6 +58,23 @@ def test_the_chunks_and_pools_of_a_window(chunks, nbytes, window, expected):
 def test_a_function_before_the_shuffle_gets_many_pools_of_a_smaller_window():
     assert window_of(512, 16 * MB, before=lambda feed: feed.map(dict)) == ({16}, 16)
     assert window_of(512, 16 * MB, before=lambda feed: feed.filter(dict)) == ({128}, 32)
+
+
+def test_a_function_before_the_shuffle_runs_on_parts_of_one_chunk(tmp_path):
+    calls = []
+
+    def odd(columns):
+        calls.append(int(columns["id"][0]))
+        return columns["id"] % 2 == 1
+
+    stored = feeds.read_parquet(write_parts(tmp_path, id=[range(8000)]))
+    with stored.filter(odd).shuffle().batch(100).loader(local=True) as loader:
+        assert sorted(row for batch in loader for row in batch["id"].tolist()) == [
+            *range(1, 8000, 2)
+        ]
+        assert loader.state_dict()["layout"][1] == 16
+        assert loader.stats()["dropped"] == {"filter": 4000}
+    assert set(range(0, 8000, 500)) <= set(calls)
 
 
 def test_only_a_huge_chunk_is_cut_into_sections():

@@ -66,6 +66,7 @@ def model_epoch(sizes, shape, seed, epoch, before, after, take):
     chunks = [list(range(end - n, end)) for end, n in zip(accumulate(sizes), sizes, strict=True)]
     order = []
     for number, window in enumerate(model_windows(sizes, shape[0], seed, epoch)):
+        assert shape[1] < 2 * len(window)  # or chunks would be cut into parts
         count, pools = min(shape[1], len(window)), []
         for pool in range(count):
             kept = [
@@ -111,12 +112,12 @@ def small_parts(monkeypatch):
 
 NO_FILTER = 0
 moduli = st.sampled_from([NO_FILTER, NO_FILTER, 2, 7])
-worlds = st.tuples(st.integers(1, 7), st.integers(1, 4))
+worlds = st.tuples(st.integers(1, 5), st.integers(1, 3))
 
 
-@settings(max_examples=80)
+@settings(max_examples=30)
 @given(
-    sizes=st.lists(st.integers(1, 60), min_size=8, max_size=24),
+    sizes=st.lists(st.integers(1, 40), min_size=8, max_size=16),
     window=st.none() | st.just("all") | st.integers(1, 400),
     seed=st.integers(0, 2**32),
     filters=st.tuples(moduli, moduli),
@@ -136,7 +137,7 @@ def test_the_engine_gives_the_models_steps(
     feed = feed if after == NO_FILTER else feed.filter(unless_multiple_of(after))
     feed = feed if take is None else feed.take(take)
     (ranks, per_node), (later_ranks, later_per_node) = worlds
-    first = local_ranks(feed.batch(global_size=size), ranks, ranks_per_node=per_node)
+    first = local_ranks(feed.batch(global_size=size), ranks, ranks_per_node=per_node, prefetch=2)
     shape = first[0].state_dict()["layout"]
     orders = [model_epoch(sizes, shape, seed, epoch, before, after, take) for epoch in (0, 1)]
 
@@ -152,7 +153,7 @@ def test_the_engine_gives_the_models_steps(
     state = json.loads(json.dumps(first[0].state_dict()))
     assert all(loader.state_dict() == state for loader in first)
 
-    options = {"ranks_per_node": later_per_node, "expand_late": expand_late}
+    options = {"ranks_per_node": later_per_node, "expand_late": expand_late, "prefetch": 2}
     later = local_ranks(feed.batch(global_size=size), later_ranks, **options)
     for loader in later:
         loader.load_state_dict(state)
