@@ -27,25 +27,78 @@ def draw(batch: dict[str, Any], file: Path) -> None:
     except ImportError:
         raise RecipeError("--plot needs matplotlib. Install it, or the `plot` extra.") from None
     arrays = {
-        name: values[:MAX_ROWS].numpy()
+        name: _as_array(values[:MAX_ROWS])
         for name, values in batch.items()
         if isinstance(values, torch.Tensor) and values.numel() and not values.is_complex()
     }
-    shaped = {n: a for n, a in arrays.items() if a.ndim > 1 and n != "window_origin"} or arrays
-    if not shaped:
-        raise RecipeError("--plot: the batch has no tensors to draw. Tokenize text and pad lists.")
-    names = list(shaped)[:MAX_PANELS]
+    pictures = {name: found for name, values in batch.items() if (found := _pictures(values))}
+    shaped = {n: a for n, a in arrays.items() if a.ndim > 1 and n != "window_origin"}
+    shaped = shaped if shaped or pictures else arrays
+    if not (names := [*pictures, *shaped][:MAX_PANELS]):
+        raise RecipeError(
+            "--plot: the batch has no tensors or images to draw. Tokenize text and pad lists."
+        )
     figure = Figure(figsize=(9, 2.4 * len(names)), layout="constrained")
     for axes, name in zip(figure.subplots(len(names), squeeze=False)[:, 0], names, strict=True):
-        values = shaped[name].astype(np.float64)
-        if (mask := arrays.get(f"{name}_mask")) is not None and mask.shape == values.shape:
-            values[~mask.astype(bool)] = np.nan
-        drawn = _panel_for(shaped[name], is_padded=mask is not None)(axes, values)
-        title = f"{visible(name)} {tuple(batch[name].shape)}: {drawn}"
+        if name in pictures:
+            title = f"{visible(name)}: {_gallery(axes, pictures[name])}"
+        else:
+            drawn = _array(axes, shaped[name], arrays.get(f"{name}_mask"))
+            title = f"{visible(name)} {tuple(batch[name].shape)}: {drawn}"
         axes.set_title(title, loc="left", fontsize=10, parse_math=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
         figure.savefig(file, dpi=100)
+
+
+def _as_array(values: torch.Tensor) -> np.ndarray:
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+
+
+def _pictures(values: Any) -> list[np.ndarray | None]:
+    """The first rows, if they are encoded images or ones of varying size. None for a bad one."""
+    rows = values[:MAX_TILES] if isinstance(values, list) else []
+    found = [_picture(row) for row in rows]
+    return found if any(picture is not None for picture in found) else []
+
+
+def _picture(row: Any) -> np.ndarray | None:
+    if isinstance(row, torch.Tensor) and row.ndim == 3 and row.numel():
+        image = _image(_as_array(row))
+        return image if image.dtype == np.uint8 else (image - image.min()) / (np.ptp(image) or 1)
+    if not isinstance(row, bytes):
+        return None
+    from PIL import ImageOps  # which matplotlib needs too
+
+    from feeds.stages.decoding.opening import opened
+
+    try:
+        with opened(row).image as file:
+            file.thumbnail((MAX_SIDE, MAX_SIDE))
+            return np.asarray(ImageOps.exif_transpose(file).convert("RGB"))
+    except Exception:  # Pillow raises many kinds, and bytes need not be an image
+        return None
+
+
+def _gallery(axes: Any, pictures: list[np.ndarray | None]) -> str:
+    for place, picture in enumerate(pictures):
+        if picture is None:
+            axes.text(place + 0.5, 0.5, "no image", ha="center", va="center", fontsize=8)
+            continue
+        down, across = 0.48 * np.array(picture.shape[:2]) / max(picture.shape[:2])
+        extent = (place + 0.5 - across, place + 0.5 + across, 0.5 - down, 0.5 + down)
+        axes.imshow(picture, extent=extent, cmap="gray")
+    axes.set(xlim=(0, len(pictures)), ylim=(0, 1))
+    axes.set_axis_off()
+    return f"the first {len(pictures)} rows"
+
+
+def _array(axes: Any, given: np.ndarray, mask: np.ndarray | None) -> str:
+    values = given.astype(np.float64)
+    if mask is not None and mask.shape == values.shape:
+        values[~mask.astype(bool)] = np.nan
+    is_sequence = mask is not None and mask.ndim == 2 and mask.shape == values.shape[:2]
+    return _panel_for(given, is_padded=is_sequence)(axes, values)
 
 
 def _panel_for(values: np.ndarray, is_padded: bool) -> Panel:

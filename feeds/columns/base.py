@@ -84,6 +84,10 @@ class Column(ABC):
         """The same rows in contiguous arrays, without much storage that no row uses."""
         return self
 
+    def in_turn(self) -> "Column":
+        """The same rows, which will be used from first to last. A kind may then work ahead."""
+        return self
+
     def expand(self) -> "Column":
         """The same rows as Dense, Nullable, Ragged or Text."""
         return Dense(self.array(), self.field.time)

@@ -11,6 +11,7 @@ import pyarrow as pa
 from feeds.columns.base import Column, Index
 from feeds.columns.text import Text
 from feeds.core.schema import Field
+from feeds.core.warning import running_tally
 from feeds.order.arrays import Array, offsets_of
 from feeds.storage.ahead import READS_AHEAD
 from feeds.storage.base import File
@@ -95,7 +96,10 @@ class _Fetcher:
             if later > row and sizes[row : later + 1].sum() > AHEAD_BYTES:
                 break
             started[later] = self._start(later)
-        return started.pop(row).result()
+        data = started.pop(row).result()
+        if tally := running_tally():
+            tally.bytes_read += len(data)
+        return data
 
     def _start(self, row: int) -> Future[Any]:
         files = self._files

@@ -19,6 +19,10 @@ def warn(message: str, topic: str = "") -> None:
         tally.warn(topic or message, message)
 
 
+def running_tally() -> Tally | None:
+    return _tally.get()
+
+
 @contextmanager
 def warning_into(tally: Tally) -> Iterator[None]:
     """Wraps a task's work. It must not span a `yield`."""

@@ -14,23 +14,26 @@ def fetching(recipe: Recipe, wanted: Collection[str] | None = None) -> Recipe:
     """The recipe to run: its windows are sized by what they hold, and it delivers bytes."""
     if not any(isinstance(source, FilesSource) for source, _ in recipe.sources()):
         return recipe
-    recipe = _sized(recipe, recipe.pool_stages)
     if _has_bytes(recipe.schema, wanted):
-        return replace(recipe, links=(*recipe.links, Link(Fetch(), recipe.schema)))
-    return recipe
+        recipe = replace(recipe, links=(*recipe.links, Link(Fetch(), recipe.schema)))
+    # With nothing to mix, windows are better small: a pass makes a task and a part of each.
+    return _sized(recipe, recipe.pool_stages if recipe.is_shuffled else len(recipe.links))
 
 
-def _sized(recipe: Recipe, pool_stages: int) -> Recipe:
+def _sized(recipe: Recipe, stages: int) -> Recipe:
+    """With chunks as large as their files, if one of that many first stages fetches those."""
     if isinstance(source := recipe.source, Mix):  # its feeds go through all their stages in pools
         parts = {name: _sized(part, len(part.links)) for name, part in source.parts.items()}
         return replace(recipe, source=replace(source, parts=parts))
-    early = zip(recipe.stages[:pool_stages], recipe.schemas, strict=False)
+    early = zip(recipe.stages[:stages], recipe.schemas, strict=False)
     if isinstance(source, FilesSource) and any(_fetches(*pair) for pair in early):
         return replace(recipe, source=source.with_contents())
     return recipe
 
 
 def _fetches(stage: NativeStage, schema: Schema | None) -> bool:
+    if isinstance(stage, Fetch):
+        return True
     return stage.is_costly and (schema is None or _has_bytes(schema, stage.spec(schema).reads))
 
 

@@ -60,7 +60,7 @@ class Slices:
         for one in self.rounds:
             first, rows = one.header.key.offset, one.header.rows
             if (start := max(self.start - first, 0)) < (stop := min(self.stop - first, rows)):
-                yield one.between(start, stop)
+                yield one.between(start, stop).each(lambda column: column.in_turn())
 
 
 @dataclass(frozen=True, kw_only=True)

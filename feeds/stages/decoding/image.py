@@ -50,7 +50,7 @@ class DecodeImage(Decoder):
         return {self._column: Field("uint8", shape)}
 
     def decoder(self, context: Context) -> Callable[[Any], Array]:
-        from feeds.stages.decoding import pixels
+        from feeds.stages.decoding import opening, pixels
 
         place = (STREAM, context.epoch, *context.place, *context.feed)
         rng = np.random.Generator(bits(self.seed or 0, Purpose.USER, *place))
@@ -58,7 +58,7 @@ class DecodeImage(Decoder):
         def decode(data: Any) -> Array:
             # A bad file takes its draws too, so that it changes no other row's.
             side, *draws = rng.random(1 + crops.DRAWS).tolist()
-            file = pixels.opened(data)
+            file = opening.opened(data)
             if self._size:
                 box = self._box(*file.size, draws)
                 found = pixels.resized(file, self._mode, box, (self._size[1], self._size[0]))
