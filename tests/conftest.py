@@ -37,6 +37,7 @@ def ray_cluster():
     ray.init(
         address="local",
         num_cpus=4,
+        num_gpus=2,  # Ray only counts them
         object_store_memory=2**30,
         include_dashboard=False,
         _system_config={"event_stats_print_interval_ms": 2000},  # for unreclaimable_bytes

@@ -7,6 +7,7 @@ from feeds.api.feed import Feed
 from feeds.columns.conforming import mixed_schema
 from feeds.core.errors import RecipeError, whole_number
 from feeds.core.schema import Field, require_unused
+from feeds.recipe.actors import first_in_actors
 from feeds.recipe.recipe import Mix, Recipe
 
 
@@ -29,6 +30,8 @@ def mix(
             raise RecipeError(f"mix: feed {name!r} has batch or repeat. Call those on the mix.")
         if any(stage.pads_to_batch for stage in feed._recipe.stages):
             raise RecipeError(f"mix: feed {name!r} pads to its batch. Call that pad on the mix.")
+        if stage := first_in_actors(feed._recipe.stages):
+            raise RecipeError(f"mix: feed {name!r} runs {stage} in actors. Call it on the mix.")
     schema = mixed_schema({name: feed.schema for name, feed in feeds.items()})
     require_unused(schema, ["source"], "mix")
     return Feed(

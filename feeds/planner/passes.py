@@ -34,6 +34,11 @@ def each_part(
     A part is a window if one task can do that well. Otherwise the window's pools are read first,
     and its rounds or slices are parts.
     """
+    if work.slice_stages and work.slice_stages.in_actors:  # one run, as each builds the model anew
+        cut = (p for w in windows for p in _parts(work, w, run.rounds(work, w, needs)))
+        in_actors = Needs(work.slice_stages.resources)
+        yield from _warned(run(partial(_run_part, work, job), enumerate(cut), in_actors))
+        return
     numbers = count()
     for is_spread, some in groupby(windows, partial(_is_spread, work)):
         if not is_spread:
@@ -99,6 +104,7 @@ def _parts(work: Work, pools: list[Pool], rounds: Iterator[Round]) -> list[Any]:
         window.stored_rows // PARALLEL_PARTS, work.pool_stages.layout.window_rows // window.pools
     )
     if work.slice_stages:
+        rows = rows if _is_spread(work, Needs(), pools) else window.stored_rows + 1
         return list(Slicer(work.slice_stages, window, window.key).cut_all(rounds, rows))
     rows = window.stored_rows // window.pools + 1
     return [

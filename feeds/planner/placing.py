@@ -51,7 +51,12 @@ class Placing:
         if key not in known:
             rows = recipe.before(0).default_layout().window_rows
             known[key] = survey(
-                self._staged(stop), asked, enough, rows, self._run, Needs(recipe.resources)
+                self._staged(stop),
+                asked,
+                enough,
+                rows,
+                self._run,
+                Needs(recipe.before(stop).resources),
             )
         found: tuple[Survey, Counter[str]] = known[key]
         self.checks += {found[0].check} - set(self.checks)

@@ -73,7 +73,9 @@ class Plan:
     @cached_property
     def needs(self) -> Needs:
         """Of a pool's task."""
-        return Needs(self.recipe.resources, self._supply.window_bytes // self.pools)
+        is_apart = self._slice_stages and self._slice_stages.in_actors
+        recipe = self.recipe.before(self.border) if is_apart else self.recipe
+        return Needs(recipe.resources, self._supply.window_bytes // self.pools)
 
     @property
     def pools(self) -> int:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from feeds.core.errors import RecipeError
+from feeds.stages.resources import in_actors
 from feeds.tasks.pools import Pool
 from feeds.tasks.rounds import Round
 from feeds.tasks.work import Work
@@ -26,7 +27,16 @@ class Needs:
 
     @property
     def cpus(self) -> float:
-        return self.resources.get("num_cpus", 1)
+        """An actor holds none by default, or the tasks that read for it might never get one."""
+        return self.resources.get("num_cpus", 0 if self.in_actors else 1)
+
+    @property
+    def gpus(self) -> float:
+        return self.resources.get("num_gpus", 0)
+
+    @property
+    def in_actors(self) -> bool:
+        return in_actors(self.resources)
 
 
 class Runner:

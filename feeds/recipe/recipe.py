@@ -10,7 +10,9 @@ from feeds.formats.source import ListedSource
 from feeds.order import layout
 from feeds.order.dealing import Batching
 from feeds.order.layout import Layout, Sizes
+from feeds.recipe.actors import check_may_follow
 from feeds.stages.base import NativeStage, RowStage
+from feeds.stages.resources import asked_by
 from feeds.stages.shuffle import Shuffle
 
 
@@ -80,7 +82,7 @@ class Recipe:
     @property
     def resources(self) -> dict[str, float]:
         """Stages share a task, which gets the most that any of them asks for."""
-        asked = [stage.resources for stage in self.stages]
+        asked = [asked_by(self.stages)]
         if isinstance(self.source, Mix):
             asked += (part.resources for part in self.source.parts.values())
         return {name: max(one.get(name, 0) for one in asked) for name in set().union(*asked)}
@@ -174,6 +176,7 @@ class Recipe:
 
     def _check_order(self, stage: NativeStage) -> None:
         earlier = self.stages
+        check_may_follow(earlier, stage)
         if self.batching and (stage.orders_rows or not isinstance(stage, RowStage)):
             raise RecipeError(f"{stage} works on rows, not on batches. Call it before batch.")
         if self.epochs != 1 and stage.limits_rows:

@@ -242,6 +242,11 @@ class NativeStage(Stage):
         """What to ask of Ray for a task that runs it."""
         return {}
 
+    @property
+    def concurrency(self) -> int | None:
+        """The actors that run it, where the user has said."""
+        return None
+
 
 class RowStage(NativeStage):
     """A stage that treats each row alone, and so also works in anyone's `map_batches`."""

@@ -17,6 +17,7 @@ from feeds.order.layout import Layout
 from feeds.stages.base import Calls, Context, Trial
 from feeds.stages.functions import FEW_ROWS, TRIED_ROWS
 from feeds.stages.measured import MeasuredStage
+from feeds.stages.resources import asked_by, in_actors
 from feeds.tasks.chain import Chain
 from feeds.tasks.pools import Quota, Window
 from feeds.tasks.rounds import Key, Probe, Round
@@ -79,6 +80,14 @@ class SliceStages:
         """Whether each row gives one row in its place. A cursor then shows nothing of slices."""
         return not self.choosing.stages and not self.is_bucketed
 
+    @property
+    def resources(self) -> dict[str, float]:
+        return asked_by(self.choosing.stages + self.making.stages)
+
+    @property
+    def in_actors(self) -> bool:
+        return in_actors(self.resources)
+
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
         chosen = self.choosing.run(pieces, context)
         return chosen if self.only_chooses else self.making.run(chosen, context)
@@ -106,7 +115,7 @@ class SliceStages:
         is_given = all(stage.batch_rows for stage in functions) and self.most_bytes == SLICE_BYTES
         stages = self.choosing.stages + self.making.stages
         measured = {str(stage) for stage in stages if isinstance(stage, MeasuredStage)}
-        if is_given if functions else not measured:
+        if self.in_actors or (is_given if functions else not measured):
             return None, pieces
         first, pieces = peeked(pieces, FEW_ROWS)
         found = None

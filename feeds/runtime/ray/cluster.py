@@ -32,7 +32,8 @@ class Capacity:
 
     def task_options(self, needs: Needs) -> dict[str, Any]:
         placement = {"label_selector": {ROLE_LABEL: "data"}} if self.has_data_nodes else {}
-        return {**needs.resources, **placement}
+        asked = {name: value for name, value in needs.resources.items() if name != "concurrency"}
+        return {**asked, **placement, **({"num_cpus": needs.cpus} if needs.in_actors else {})}
 
     def most_tasks_ahead(self, needs: Needs) -> int:
         """More than fit at once, because it is waiting tasks that make the autoscaler add nodes."""
@@ -52,13 +53,18 @@ def connect(address: str | None = None) -> None:
 def capacity(needs: Needs) -> Capacity:
     nodes = live_nodes()
     roles = [node.get("Labels", {}).get(ROLE_LABEL) for node in nodes]
-    if has_data_nodes := "head" in roles or "data" in roles:
+    if has_data_nodes := ("head" in roles or "data" in roles) and not needs.gpus:
         nodes = [node for node, role in zip(nodes, roles, strict=True) if role == "data"]
     return Capacity(
         has_data_nodes,
         sum(_slots(node["Resources"], needs) for node in nodes),
         sum(node["Resources"].get("object_store_memory", 0) for node in nodes),
     )
+
+
+def actor_count(needs: Needs) -> int:
+    """By default, as many as fit on the GPUs that no trainer has reserved."""
+    return int(needs.resources.get("concurrency") or max(_unreserved("GPU") / needs.gpus, 1))
 
 
 def live_nodes() -> list[dict[str, Any]]:
@@ -88,13 +94,14 @@ class Wait:
             return
         is_late = now - self._unplaced_since > self._timeout
         # Tasks also hold CPUs while their workers boot, which is no cause for alarm.
-        is_hopeless = not offer.slots or _unreserved_cpus() < needs.cpus
+        is_hopeless = not offer.slots or _unreserved("CPU") < needs.cpus
+        is_hopeless = is_hopeless or _unreserved("GPU") < needs.gpus
         if is_late or is_hopeless or now - self._began > BUSY_WARNING_S:
-            cause = _shortage(offer, needs)
+            cause, unit = _shortage(offer, needs), "GPU" if needs.gpus else "CPU"
             if is_late:
-                raise FeedError(f"No read task got a CPU in {self._timeout:g} s. {cause}")
+                raise FeedError(f"No read task got a {unit} in {self._timeout:g} s. {cause}")
             self._warn(
-                f"A feed is waiting for a CPU, and gives up after {self._timeout:g} s. {cause}"
+                f"A feed is waiting for a {unit}, and gives up after {self._timeout:g} s. {cause}"
             )
 
     def check_blocks(self, needs: Needs) -> None:
@@ -120,27 +127,34 @@ class Wait:
 
 
 def _slots(resources: dict[str, float], needs: Needs) -> int:
-    slots = resources.get("CPU", 0) // needs.cpus
-    if memory := needs.resources.get("memory"):
-        slots = min(slots, resources.get("memory", 0) // memory)
-    return int(slots)
+    asked = {"CPU": needs.cpus, "GPU": needs.gpus, "memory": needs.resources.get("memory")}
+    fitting = [resources.get(name, 0) / value for name, value in asked.items() if value]
+    most = [needs.resources["concurrency"]] if "concurrency" in needs.resources else []
+    return int(min(fitting + most))
 
 
-def _unreserved_cpus() -> float:
+def _unreserved(name: str) -> float:
     """Those outside placement groups, such as Ray Train's."""
     groups = [g for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
-    reserved = sum(bundle.get("CPU", 0) for g in groups for bundle in g["bundles"].values())
-    return float(ray.cluster_resources().get("CPU", 0) - reserved)
+    reserved = sum(bundle.get(name, 0) for g in groups for bundle in g["bundles"].values())
+    return float(ray.cluster_resources().get(name, 0) - reserved)
 
 
 def _shortage(offer: Capacity, needs: Needs) -> str:
-    asked = ", ".join(
-        f"{name}={value:g}" for name, value in {"num_cpus": 1, **needs.resources}.items()
-    )
+    resources = {"num_cpus": needs.cpus, **needs.resources}
+    asked = ", ".join(f"{name}={value:g}" for name, value in resources.items() if value)
     if not offer.slots:
         nodes = f"node labelled {ROLE_LABEL}=data" if offer.has_data_nodes else "node"
         return f"No {nodes} can run a task with {asked}. An autoscaler may still be adding one."
-    total, free = (r.get("CPU", 0) for r in (ray.cluster_resources(), ray.available_resources()))
+    known = ray.cluster_resources(), ray.available_resources()
+    total, free = (r.get("GPU", 0) for r in known)
+    if free < needs.gpus:
+        return (
+            f"Its function needs {asked}, and {free:g} of the cluster's {total:g} GPUs are free. "
+            "Train workers and other feeds hold theirs: use fewer workers, share a GPU with a "
+            "num_gpus below 1 and concurrency=, or add GPUs."
+        )
+    total, free = (r.get("CPU", 0) for r in known)
     if free >= needs.cpus:
         return "CPUs are free, so Ray's workers are slow to start. See the raylet's log."
     return (

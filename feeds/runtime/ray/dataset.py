@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import ray.data
@@ -16,6 +17,7 @@ from feeds.planner.plan import Plan
 from feeds.planner.runner import Needs, default_timeout
 from feeds.recipe.recipe import Recipe
 from feeds.runtime.ray import cluster
+from feeds.runtime.ray.actor_pool import run_options
 from feeds.runtime.ray.keeping import keep_a_while
 from feeds.runtime.ray.packing import pack, unpack
 from feeds.runtime.ray.passes import RayRunner
@@ -36,17 +38,16 @@ def as_dataset(recipe: Recipe, epoch: int) -> ray.data.Dataset:
         )
     windows = ray.data.from_blocks([pack(pools) for pools in plan.windows(epoch)])
     windows.context.execution_options.preserve_order = True
-    needs = plan.needs
+    needs = Needs(recipe.resources)
     if plan.pools > 1:  # so that Ray runs no more of them than fit
         needs = Needs(
             {**needs.resources, "memory": max(needs.resources.get("memory", 0), plan.window_bytes)}
         )
-    rows: ray.data.Dataset = windows.map_batches(
-        ReadFeed(plan.work()),
-        batch_size=None,
-        batch_format="pyarrow",
-        **cluster.capacity(needs).task_options(needs),
-    )
+    options = run_options(needs) | {"batch_size": 1 if needs.in_actors else None}
+    call: Any = ReadFeed(plan.work())
+    if needs.in_actors:
+        call, options["fn_constructor_args"] = ReadFeed, (call.work,)
+    rows: ray.data.Dataset = windows.map_batches(call, batch_format="pyarrow", **options)
     return rows
 
 

@@ -14,9 +14,10 @@ from feeds.columns.rows import Rows
 from feeds.core.errors import FeedError, RecipeError
 from feeds.planner.runner import Needs, Runner
 from feeds.runtime.ray import cluster
+from feeds.runtime.ray.actor_pool import execute
 from feeds.runtime.ray.keeping import keep_a_while
 from feeds.runtime.ray.packing import unpack
-from feeds.runtime.ray.ray_data import Execution, Output, TooManyTries
+from feeds.runtime.ray.ray_data import Output, TooManyTries
 from feeds.tasks.pools import Pool
 from feeds.tasks.rounds import Lost, Round
 from feeds.tasks.work import Work, as_feed_error, merged_rounds
@@ -45,13 +46,13 @@ class RayRunner(Runner):
         offer = cluster.capacity(needs)
         outputs: queue.SimpleQueue[Output | BaseException | None] = queue.SimpleQueue()
         task = partial(_counted, work)
-        execution = Execution(task, iter(items), offer.task_options(needs), outputs.put)
+        execution = execute(task, iter(items), needs, outputs.put)
         try:
             for done in itertools.count():
                 if done % 16 == 15:
                     offer = cluster.capacity(needs)
                 execution.allow(done + offer.most_tasks_ahead(needs))
-                if self._next(outputs, needs, started=False) is None:
+                if self._next(outputs, needs, lambda n=done: execution.items_taken <= n) is None:  # type: ignore[misc]
                     return
                 next_ref = partial(self._ref, outputs, needs)
                 yield [next_ref() for _ in range(_opened(next_ref()))]
@@ -59,19 +60,20 @@ class RayRunner(Runner):
             execution.close()
 
     def _ref(self, outputs: "queue.SimpleQueue[Any]", needs: Needs) -> Any:
-        output = self._next(outputs, needs, started=True)
+        output = self._next(outputs, needs, lambda: True)
         assert output
         return output.ref
 
     def _next(
-        self, outputs: "queue.SimpleQueue[Any]", needs: Needs, *, started: bool
+        self, outputs: "queue.SimpleQueue[Any]", needs: Needs, is_placed: Callable[[], bool]
     ) -> Output | None:
+        """`is_placed` tells that the wait is not for a CPU or a GPU."""
         wait = cluster.Wait(self.timeout)
         while True:
             try:
                 output: Output | BaseException | None = outputs.get(timeout=0.5)
             except queue.Empty:
-                wait.check(needs, started=started)
+                wait.check(needs, started=is_placed())
                 continue
             if isinstance(output, BaseException):
                 raise task_failure(output) from None

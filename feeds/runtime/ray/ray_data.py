@@ -1,6 +1,7 @@
-"""An endless, ordered, bounded `map_batches` run. All that feeds needs of Ray's internals is here.
+"""An endless, ordered, bounded `map_batches` run.
 
-tests/engine/test_ray_data.py and test_closing.py hold each assumption:
+All that feeds needs of Ray's internals is here and in `actor_pool`. tests/runtime/test_ray_data.py
+and test_closing.py hold each assumption:
 
 - With `target_max_block_size` at 1, a task's one-row tables stay separate blocks, in order.
 - `exec_stats.task_idx` is the position of a block's input.
@@ -76,7 +77,7 @@ class Execution:
     ) -> None:
         self._work, self._items, self._options, self._deliver = work, items, options, deliver
         self._changed = threading.Condition()
-        self._allowed = 0
+        self.items_taken = self._allowed = 0
         self._closed = False
         self._executors: list[Any] = []
         self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
@@ -124,7 +125,7 @@ class Execution:
                 if not blocks:
                     break
                 self._runs.put((first, *self._start(blocks, first)))
-                first += len(blocks)
+                first = self.items_taken = first + len(blocks)
         except Exception as error:
             failure = error
         self._runs.put(failure)
@@ -133,19 +134,22 @@ class Execution:
         dataset = ray.data.from_blocks(blocks)
         dataset.set_name(DATASET)
         gate = f"{id(self)}-{first}"
-        _configure(dataset.context, gate)
+        configure(dataset.context, gate)
         dataset = dataset.map_batches(
             _Task(self._work),
             batch_size=None,
             batch_format="pyarrow",
             **self._options,
         )
-        executor = _Executor(dataset.context, dataset.get_dataset_id())
+        executor = Executor(dataset.context, dataset.get_dataset_id())
         _gates[gate] = lambda task, timeout: self._admits(first + task, timeout)
         try:
             bundles = dataset._build_bundle_iterator(executor)
         finally:
             del _gates[gate]
+        return self._noted(executor, bundles)
+
+    def _noted(self, executor: Any, bundles: Any) -> tuple[Any, Any]:
         with self._changed:
             self._executors.append(executor)
         if self._closed:
@@ -248,7 +252,7 @@ class _NoRequests(ClusterAutoscaler):
         return ExecutionResources(cpu=1, object_store_memory=1)  # only shown, never enforced
 
 
-class _Executor(streaming_executor.StreamingExecutor):
+class Executor(streaming_executor.StreamingExecutor):
     @property
     def _cluster_autoscaler(self) -> ClusterAutoscaler:
         return _NoRequests()
@@ -279,16 +283,20 @@ class _Task:
     work: Callable[[Any], Iterator[Any]]
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        worker: Any = ray._private.worker.global_worker
-        if worker.core_worker.get_current_task_attempt_number() > MAX_TASK_RETRIES:
-            raise TooManyTries
+        count_try(MAX_TASK_RETRIES)
         yield from map(pack, self.work(unpack(block)))
 
 
-def _configure(context: DataContext, gate: str) -> None:
+def count_try(retries: int) -> None:
+    worker: Any = ray._private.worker.global_worker
+    if worker.core_worker.get_current_task_attempt_number() > retries:
+        raise TooManyTries
+
+
+def configure(context: DataContext, gate: str | None) -> None:
     context.target_max_block_size = 1
     context.execution_options.preserve_order = True
-    context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_GatePolicy])
+    context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_GatePolicy] if gate else [])
     context.set_config("feeds.gate", gate)
     context.op_resource_reservation_enabled = False
     context._max_num_blocks_in_streaming_gen_buffer = None  # type: ignore[assignment]

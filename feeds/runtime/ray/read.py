@@ -66,7 +66,7 @@ class Read:
         ]
         self._loops = [self._guarded(self._submit_pools()), self._guarded(self._keep_rounds())]
         if work.slice_stages:
-            needs = Needs(plan.needs.resources, TASK_BYTES * min(form.seating.nodes, 4))
+            needs = Needs(plan.recipe.resources, TASK_BYTES * min(form.seating.nodes, 4))
             self.runs.append(Tickets((name, 1), work, needs, self.changes, self.fail, 0))
             self._loops.append(self._guarded(self._submit_slices()))
 
@@ -78,7 +78,7 @@ class Read:
 
     def cause_of_wait(self) -> Waiting:
         ticket = self._awaited
-        return Waiting(self._plan.needs if ticket else None, not ticket or ticket.has_started)
+        return Waiting(ticket.needs if ticket else None, not ticket or ticket.has_started)
 
     def fail(self, error: FeedError) -> None:
         self.failure = self.failure or error
@@ -214,7 +214,10 @@ class Read:
         self.changes.notify()
 
     def _has_room(self) -> bool:
-        most = self._options.pools_ahead or self._capacity().most_tasks_ahead(self.runs[1].needs)
+        run = self.runs[1]
+        most = self._options.pools_ahead or (run.offer or self._capacity()).most_tasks_ahead(
+            run.needs
+        )
         return len(self._finals) <= most // self.form.dealers
 
     def _rows_for_a_task(self, row_bytes: int) -> int:
@@ -225,7 +228,7 @@ class Read:
         return int(min(TASK_SECONDS / max(cost.seconds, 1e-9), by_size))
 
     def _is_cheap(self, window: Window) -> bool:
-        if not (cost := self._cost) or window.pools > 1:
+        if not (cost := self._cost) or window.pools > 1 or self.runs[1].needs.in_actors:
             return False
         rows = window.stored_rows
         return rows * cost.seconds < 2 * TASK_SECONDS and rows * cost.nbytes < MIN_ALLOWANCE

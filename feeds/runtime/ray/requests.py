@@ -7,6 +7,7 @@ from feeds.order.dealing import Seating
 from feeds.order.layout import Layout
 from feeds.planner.runner import Needs
 from feeds.recipe.recipe import Recipe
+from feeds.stages.resources import in_actors
 from feeds.tasks.rounds import Key
 
 NODES_PER_DEALER = 4
@@ -14,8 +15,12 @@ MAX_DEALERS = 8
 
 
 def dealers_for(recipe: Recipe, seating: Seating) -> int:
-    """Each dealer plans by itself, so a feed whose planning takes a pass has one."""
-    return 1 if recipe.needs_counting else min(-(-seating.nodes // NODES_PER_DEALER), MAX_DEALERS)
+    """Each dealer plans by itself, so a feed whose planning takes a pass has one.
+
+    So has a feed with actors, of which each dealer would start its own.
+    """
+    is_single = recipe.needs_counting or in_actors(recipe.resources)
+    return 1 if is_single else min(-(-seating.nodes // NODES_PER_DEALER), MAX_DEALERS)
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,10 @@ from feeds.columns.rows import Rows
 from feeds.core.errors import FeedError
 from feeds.planner.runner import Needs
 from feeds.runtime.ray import cluster
+from feeds.runtime.ray.actor_pool import execute
 from feeds.runtime.ray.keeping import keep_while_alive
 from feeds.runtime.ray.passes import load_blocks, task_failure
-from feeds.runtime.ray.ray_data import Execution, Output
+from feeds.runtime.ray.ray_data import Output
 from feeds.tasks.rounds import Header, Round
 from feeds.tasks.work import Work
 
@@ -47,6 +48,7 @@ class Changes:
 @dataclass(eq=False)
 class Ticket:
     item: Any
+    needs: Needs
     has_started: bool = False
     is_wanted: bool = True
     taken: int = 0  # rounds
@@ -82,16 +84,17 @@ class Tickets:
         self._numbers = itertools.count()
         self._finished: deque[int] = deque()
         self._remembered = remembered
+        self.offer = cluster.capacity(needs) if needs.in_actors else None  # a pool keeps its size
         loop, dealer = asyncio.get_running_loop(), ray.get_runtime_context().current_actor
-        self._execution = Execution(
+        self._execution = execute(
             _Claiming(work, dealer, name, max(2 * needs.nbytes, MIN_ALLOWANCE)),
             itertools.count(),
-            cluster.capacity(needs).task_options(needs),
+            needs,
             lambda output: loop.call_soon_threadsafe(self._receive, output),
         )
 
     def submit(self, item: Any) -> Ticket:
-        self._tickets[number := next(self._numbers)] = ticket = Ticket(item)
+        self._tickets[number := next(self._numbers)] = ticket = Ticket(item, self.needs)
         self._execution.allow(number + 1)
         return ticket
 
