@@ -13,7 +13,7 @@ from feeds.order.dealing import Batching
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE, Runner, default_timeout
 from feeds.planner.scanning import found_schema, scan
-from feeds.recipe import arranging, splitting
+from feeds.recipe import arranging, numbering, splitting
 from feeds.recipe.describe import describe
 from feeds.recipe.fetching import fetching
 from feeds.recipe.recipe import Recipe
@@ -276,6 +276,10 @@ class Feed:
             arranging.rolling(self._recipe, columns, size, stride, by, horizon, time, every)
         )
 
+    def with_row_ids(self, name: str = "row_id") -> "Feed":
+        """Adds each row's position in its source. It changes no order, and keeps a state valid."""
+        return Feed(numbering.with_row_ids(self._recipe, name))
+
     def take(self, n: int) -> "Feed":
         """The first `n` rows of each epoch."""
         return Feed(arranging.take(self._recipe, n))
@@ -304,11 +308,12 @@ class Feed:
         """
         return Feed(arranging.batch(self._recipe, size, global_size, max_tokens, bucket, tail))
 
-    def repeat(self, times: int | None = None) -> "Feed":
-        """Makes one `for` loop run that many epochs, or for ever."""
-        epochs = self._recipe.epochs
-        times = None if times is None else whole_number("repeat's times", times)
-        return Feed(replace(self._recipe, epochs=epochs and times and epochs * times))
+    def repeat(self, times: int | None = None, *, steps: int | None = None) -> "Feed":
+        """Makes one `for` loop run that many epochs, or for ever.
+
+        With `steps`, it gives exactly that many full batches, which run across the ends of epochs.
+        """
+        return Feed(arranging.repeat(self._recipe, times, steps))
 
     def train_test_split(
         self,

@@ -11,6 +11,8 @@ from feeds.columns.joining import permute as permute
 from feeds.core.errors import DataError
 from feeds.core.schema import Field, Schema, with_members
 
+POSITIONS = "\0positions"  # a column that rows carry from their source to `with_row_ids`
+
 
 @dataclass(frozen=True, eq=False)
 class Rows:
@@ -51,12 +53,18 @@ class Rows:
         return Rows(columns, self.count, self.origins, self.nesting)
 
     def only(self, names: Collection[str]) -> "Rows":
-        """Those of the named columns and structs that are there."""
+        """Those of the named columns and structs that are there, and any `POSITIONS`."""
+        names = {*names, POSITIONS} if POSITIONS in self.columns else names
         kept = {name: column for name, column in self.columns.items() if name in names}
         if len(kept) < len(names):
             members = set(with_members(self.columns, names))
             kept = {name: column for name, column in self.columns.items() if name in members}
         return self.with_columns(kept)
+
+    def without(self, names: Collection[str]) -> "Rows":
+        if self.columns.keys().isdisjoint(names):
+            return self
+        return self.with_columns({n: c for n, c in self.columns.items() if n not in names})
 
     def each(self, change: Callable[[Column], Column]) -> "Rows":
         return self.with_columns({name: change(c) for name, c in self.columns.items()})

@@ -104,7 +104,7 @@ class FeedDataLoader(DataLoader[Any]):
 
 @dataclass(kw_only=True)
 class _Pass:
-    """One time through the feed: an epoch, or all those of `repeat`."""
+    """One time through the feed: an epoch, or all that `repeat` gives."""
 
     number: int = 0
     start: State | None = None  # where it was loaded at, if anywhere
@@ -123,6 +123,7 @@ class _Passes(IterableDataset[Any]):
     def __init__(self, recipe: Recipe, options: Options, group: Any, distributed: bool) -> None:
         self._recipe, self._restarts = recipe, options.restart
         self._options = replace(options, restart=False)
+        self._is_endless = not (recipe.epochs or recipe.steps)
         self._group, self._is_distributed = group, distributed
         self._call = ranks.next_call("dataloader") if distributed else ""
         self._loader: Loader | None = None
@@ -174,9 +175,9 @@ class _Passes(IterableDataset[Any]):
         return self._loader or self._loader_for(self._peers())
 
     def steps(self) -> int:
-        if not (epochs := self._recipe.epochs):
+        if self._is_endless:
             raise TypeError("This dataloader has no len(): repeat() has no end.")
-        return len(self._loader_for(self._peers())) * epochs
+        return len(self._loader_for(self._peers())) * (self._recipe.epochs or 1)
 
     def number(self) -> int:
         return self._pass.number if self._pass.is_live else self._next_number()
@@ -197,7 +198,7 @@ class _Passes(IterableDataset[Any]):
         self._park()
         loader.load_state_dict(state, strict=strict)
         has_ended = loader._has_ended() and (state.get(_LOOP_IS_OPEN) or epochs != 1)
-        number = loader.epoch // epochs - bool(has_ended) if epochs else 0
+        number = loader._loops_done() - bool(has_ended)
         self._switch(_Pass(number=number, start=loader.state_dict()))
         self._asked = None
 
@@ -268,7 +269,7 @@ class _Passes(IterableDataset[Any]):
 
     def _next_number(self) -> int:
         current = self._pass
-        if not self._recipe.epochs:
+        if self._is_endless:
             return 0
         if self._asked is not None:
             return self._asked
@@ -281,7 +282,7 @@ class _Passes(IterableDataset[Any]):
         current, number = self._pass, self._next_number()
         if self._restarts:
             return _Pass(number=number)
-        if not self._recipe.epochs and current.taken > 1:  # its one pass goes on
+        if self._is_endless and current.taken > 1:  # its one pass goes on
             return _Pass(start=current.trained_to or self.loader().state_dict())
         is_unused = number == current.number and current.taken <= 1
         return _Pass(number=number, start=current.start if is_unused else None)
@@ -292,8 +293,7 @@ class _Passes(IterableDataset[Any]):
         if following.start:
             loader.load_state_dict(following.start)
         else:
-            loader.set_epoch(following.number * (self._recipe.epochs or 1))
-            loader.reset()
+            loader._start_loop(following.number)
         self._switch(following)
         self._asked = None
 
@@ -312,8 +312,7 @@ class _Passes(IterableDataset[Any]):
         self._moves += 1
 
     def _is_over(self, one: _Pass) -> bool:
-        epochs = self._recipe.epochs
-        return bool(epochs and self.loader().epoch // epochs > one.number)
+        return self.loader()._loops_done() > one.number
 
 
 def _as_is(batch: Any) -> Any:

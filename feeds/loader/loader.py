@@ -13,8 +13,10 @@ from feeds.core.errors import FeedError, StateError, flag, whole_number
 from feeds.loader import frameworks, ranks
 from feeds.loader.batches import BatchMaker
 from feeds.loader.conveyor import Conveyor
+from feeds.loader.cutting import Cutting, Position
 from feeds.loader.devices import parse_device, target_for
 from feeds.loader.meter import Meter
+from feeds.loader.skipping import after_steps
 from feeds.loader.steps import Steps
 from feeds.order.cursor import Cursor
 from feeds.order.dealing import steps_in_epoch
@@ -52,7 +54,7 @@ def _stop_all() -> None:
 class _Loop:
     """With `restart`, a loop within another starts the epoch again, and the outer one goes on."""
 
-    parked_at: Cursor | None = None
+    parked_at: Position | None = None
 
 
 class Loader:
@@ -68,6 +70,8 @@ class Loader:
         self._identity = states.Identity(delivery.recipe)
         self._layout = delivery.recipe.default_layout()
         self._cursor = Cursor()
+        self._length = delivery.recipe.steps  # of a loop, under `repeat(steps=)`
+        self._done = 0  # steps, where there is such a length
         self._moves = 0
         self._is_spent = False  # the state that was loaded is from the end of `repeat`
         self._latest_loop = _Loop()
@@ -98,20 +102,23 @@ class Loader:
             yield from self._batches
             if loop.parked_at is not None:
                 self._take_over(loop)
-                self._move(loop.parked_at)
+                self._move(*loop.parked_at)
                 loop.parked_at, moves = None, self._moves
-            if steps.ends_epoch and steps.cursor(0).epoch >= end:
-                return
+            if not self._length and steps.ends_epoch and steps.cursor(0).epoch >= end:
+                break
             if moves != self._moves:
                 end = self._end_of_loop()
-            elif self._steps is not steps and self.epoch >= end:
-                return  # a loop within this one took the epoch's last batch
+            elif (self._length or self._steps is not steps) and self._progress() >= end:
+                break  # `skip`, or a loop within this one, may also have taken the last batch
+        self._is_spent = False
 
     def __getitem__(self, index: object) -> NoReturn:
         raise frameworks.not_a_dataset()
 
     def __len__(self) -> int:
-        """The steps in an epoch."""
+        """The steps in an epoch, or those of `repeat(steps=)`."""
+        if self._length:
+            return self._length
         recipe, count = self._delivery.recipe, self._delivery.seating.ranks
         assert recipe.batching
         if hider := str(recipe.batching) if recipe.batching.bucket else recipe.count_hidden_by():
@@ -150,9 +157,23 @@ class Loader:
         self._is_spent = False
         self._move(Cursor(self.epoch))
 
+    def skip(self, steps: int) -> None:
+        """Moves on as if that many steps were taken, without making their batches.
+
+        Every rank must make the call. A loop ends if its last step is skipped.
+        """
+        if not (steps := whole_number("skip's steps", steps, least=0)):
+            return
+        end = self._end_of_loop()
+        self._pause()
+        self._cursor = after_steps(self._cutting(), self._place(), steps)
+        self._done += steps if self._length else 0
+        self._is_spent = self._delivery.recipe.epochs != 1 and self._progress() >= end
+
     def state_dict(self) -> dict[str, Any]:
         """The position, as JSON. It is equal on all ranks after the same step."""
-        return states.to_state(self._identity, self._layout, self._position())
+        state = states.to_state(self._identity, self._layout, self._position())
+        return state | {"steps": self._done} if self._length else state
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
         """Continues with the row after `state`, at any world size.
@@ -161,6 +182,8 @@ class Loader:
         """
         strict = flag("strict", strict)
         cursor, layout, difference = states.from_state(state, self._identity)
+        if type(done := state.get("steps", 0)) is not int or not 0 <= done < 2**40:
+            raise StateError(f"The loader's state is damaged ({done!r} steps). Use an earlier one.")
         if difference and strict:
             raise StateError(
                 f"The state is from {difference} Pass strict=False to start its epoch again."
@@ -171,7 +194,7 @@ class Loader:
         if layout != self._layout:
             self._pause()
             self._layout = layout
-        self._move(cursor)
+        self._move(cursor, done if self._length else 0)
         self._is_spent = self._delivery.recipe.epochs != 1 and self._has_ended()
 
     def stats(self) -> dict[str, Any]:
@@ -210,22 +233,45 @@ class Loader:
         count = self._delivery.seating.ranks
         return f"<feeds.Loader: rank {self._rank} of {count}, epoch {epoch}, row {row:,}>"
 
+    def _progress(self) -> int:
+        """In what a loop's length counts: steps or epochs."""
+        self._settle()
+        return self._done if self._length else self.epoch
+
+    def _loops_done(self) -> int:
+        length = self._length or self._delivery.recipe.epochs
+        return self._progress() // length if length else 0
+
     def _end_of_loop(self) -> float:
-        """The first epoch that a loop from here does not reach."""
-        epochs = self._delivery.recipe.epochs
-        return (self.epoch // epochs + 1) * epochs if epochs else math.inf
+        """The progress at which a loop from here ends."""
+        return (self._loops_done() + 1) * (self._length or self._delivery.recipe.epochs or math.inf)
 
     def _has_ended(self) -> bool:
         """Whether the cursor stands where a loop ends."""
         epochs, cursor = self._delivery.recipe.epochs, self._position()
+        if self._length:
+            return bool(self._done and not self._done % self._length)
         return bool(epochs and cursor.epoch and not cursor.epoch % epochs and not cursor.row)
 
     def _restart(self, loop: _Loop) -> None:
         self._take_over(loop)
-        self._move(Cursor(self.epoch - self.epoch % (self._delivery.recipe.epochs or 1)))
+        if self._length:
+            self._start_loop(0)
+        else:
+            self._move(Cursor(self.epoch - self.epoch % (self._delivery.recipe.epochs or 1)))
+
+    def _start_loop(self, number: int) -> None:
+        """Moves to where that loop begins, if each runs to its end."""
+        if not self._length:
+            self._move(Cursor(number * (self._delivery.recipe.epochs or 1)))
+        else:
+            if self._progress() > number * self._length:
+                self._move(Cursor(), 0)
+            self.skip(number * self._length - self._done)
+        self._is_spent = False
 
     def _take_over(self, loop: _Loop) -> None:
-        self._latest_loop.parked_at = self._position()
+        self._latest_loop.parked_at = self._place()
         self._latest_loop = loop
 
     def _open(self) -> _Running:
@@ -240,6 +286,12 @@ class Loader:
             atexit.unregister(_stop_all)
             atexit.register(_stop_all)
         return self._running
+
+    def _cutting(self) -> Cutting:
+        return Cutting(self._open().server, self._delivery, self._rank, self._layout)
+
+    def _place(self) -> Position:
+        return Position(self._position(), self._done)
 
     def _position(self) -> Cursor:
         self._settle()
@@ -256,13 +308,14 @@ class Loader:
         if taken > before:
             self._settled, self._reached = taken, (steps, taken - 1)
             self._global_rows = steps.global_rows[taken - 1]
+            self._done += taken - before if self._length else 0
             self._meter.steps += taken - before
             self._meter.rows += sum(steps.sizes[before:taken])
 
-    def _move(self, cursor: Cursor) -> None:
-        if cursor != self._position():
+    def _move(self, cursor: Cursor, done: int | None = None) -> None:
+        if cursor != self._position() or done not in (None, self._done):
             self._pause()
-            self._cursor = cursor
+            self._cursor, self._done = cursor, self._done if done is None else done
             self._moves += 1
 
     def _pause(self) -> None:
@@ -278,14 +331,7 @@ class Loader:
         running = self._open()
         assert self._make
         if running.conveyor is None:
-            running.conveyor = Conveyor(
-                running.server,
-                self._delivery,
-                self._make,
-                self._rank,
-                self._layout,
-                self._position(),
-            )
+            running.conveyor = Conveyor(self._cutting(), self._make, self._place())
         try:
             ready = running.conveyor.next()
             self._make.target.hand_over(ready.tensors, ready.events)

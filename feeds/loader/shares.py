@@ -138,14 +138,19 @@ def shares(
     delivery: Delivery,
     layout: Layout,
     rank: int,
+    first_unit: int | None = None,
 ) -> Iterator[Share]:
-    """Every round from the cursor's on, through all later epochs, with its blocks fetched."""
+    """Every round from the cursor's on, through all later epochs, with its blocks fetched.
+
+    With `first_unit`, which is that at the cursor, units count on across the ends of epochs.
+    """
     key = Key(cursor.epoch, cursor.window, cursor.start, 0, cursor.slice_rows)
     unit = row = cursor.row - cursor.used
     if Plan(delivery.recipe, layout, HERE).can_start_anywhere(
         expand_late=delivery.options.expand_late
     ):
         key, unit, row = Key(cursor.epoch, cursor.window, cursor.used), cursor.row, cursor.row
+    unit += 0 if first_unit is None else first_unit - cursor.row
     seating = delivery.seating
     is_first = True
     while True:
@@ -165,7 +170,8 @@ def shares(
             share.fetch()
             yield share
         key = header.next_key
-        unit, row = (0, 0) if header.ends_epoch else (share.end_unit, row + header.rows)
+        unit = 0 if header.ends_epoch and first_unit is None else share.end_unit
+        row = 0 if header.ends_epoch else row + header.rows
         del share
 
 

@@ -27,7 +27,7 @@ class Steps:
     sizes: list[int]  # this rank's rows in each step
     global_rows: list[int]
     cursor: Callable[[int], Cursor]  # after a step; worked out only if it is asked for
-    ends_epoch: bool = False
+    ends_epoch: bool = False  # under `repeat(steps=)`, in any of its steps
     tally: Tally = field(default_factory=Tally)
 
     def without_rows(self) -> "Steps":
@@ -36,12 +36,24 @@ class Steps:
 
 
 def steps(
-    shares: Iterator[Share], cursor: Cursor, delivery: Delivery, rank: int
+    shares: Iterator[Share], cursor: Cursor, delivery: Delivery, rank: int, done: int | None = None
 ) -> Iterator[Steps]:
+    """`done` steps came before the cursor. Without it, the steps of any feed end with epochs."""
     check = SchemaCheck()
+    if done is not None and delivery.recipe.steps:
+        yield from _Run(cursor, delivery, rank, check, done).cut(shares)
     while True:
         yield from _Epoch(cursor, delivery, rank, check).cut(shares)
         cursor = Cursor(cursor.epoch + 1)
+
+
+def first_unit(delivery: Delivery, done: int) -> int | None:
+    """That after `done` steps, where units count from the start of a run and not of an epoch."""
+    batching = delivery.recipe.batching
+    assert batching
+    if not delivery.recipe.steps:
+        return None
+    return 0 if batching.bucket else done * batching.units_per_step(delivery.seating.ranks)
 
 
 class _Epoch:
@@ -107,7 +119,7 @@ class _Epoch:
         return self._made(concat_rows(parts), own, np.diff(everyone), cursors)
 
     def _cursors(self, rows: Array) -> Callable[[int], Cursor]:
-        """Those at these rows of the epoch."""
+        """Those at these rows of the first held round's epoch, which may count past its end."""
         return partial(_cursor_at, [(share.first_row, share.header) for share in self._held], rows)
 
     def _made(
@@ -134,10 +146,7 @@ class _Epoch:
     def _last_steps(self, end: int) -> Iterator[Steps]:
         """At most one full step is left, and less than another."""
         if not self._held:
-            raise DataError(
-                f"The feed has no rows: {self._label} is empty, or its stages keep none"
-                f"{f' (left out: {dict(self._tally.dropped)})' if self._tally.dropped else ''}."
-            )
+            raise self._no_rows()
         full, rest = divmod(end - self._done, self._step)
         if self._tail == "drop":
             last = [self._without_rest(end, full, rest)]
@@ -209,6 +218,12 @@ class _Epoch:
             for size in share.header.sizes[max(self._done - share.first_unit, 0) :].tolist()
         ]
 
+    def _no_rows(self) -> DataError:
+        return DataError(
+            f"The feed has no rows: {self._label} is empty, or its stages keep none"
+            f"{f' (left out: {dict(self._tally.dropped)})' if self._tally.dropped else ''}."
+        )
+
     def _too_few(self, rows: int) -> DataError:
         return DataError(
             f"Only {rows} rows are left of the epoch, too few to give each of "
@@ -216,7 +231,39 @@ class _Epoch:
         )
 
 
+class _Run(_Epoch):
+    """The steps of `repeat(steps=)`. They run across the ends of epochs, and so have no tail."""
+
+    def __init__(
+        self, start: Cursor, delivery: Delivery, rank: int, check: SchemaCheck, done: int
+    ) -> None:
+        super().__init__(start, delivery, rank, check)
+        self._done = first_unit(delivery, done) or 0
+        self._taken, self._length = done, delivery.recipe.steps or 1
+
+    def cut(self, shares: Iterator[Share]) -> Iterator[Steps]:
+        for share in shares:
+            self._tally.add(share.header.tally)
+            if share.header.rows:
+                self._held.append(share)
+            elif share.header.ends_epoch and not share.first_row:
+                raise self._no_rows()
+            # A step's cursor is that of the row which follows it.
+            yield from self._full_steps((share.end_unit - self._done - 1) // self._step)
+
+    def _steps_that_fit(self, share: Share) -> int:
+        return min(super()._steps_that_fit(share), self._length - self._taken % self._length)
+
+    def _steps(self, bounds: Array) -> Steps:
+        epoch = self._held[0].header.key.epoch
+        some = super()._steps(bounds)
+        self._taken += len(some.sizes)
+        return replace(some, ends_epoch=self._held[0].header.key.epoch != epoch)
+
+
 def _cursor_at(rounds: list[tuple[int, Header]], rows: Array, step: int) -> Cursor:
-    row = int(rows[step])
-    first_row, header = next(one for one in reversed(rounds) if one[0] <= row)
-    return header.cursor(row - first_row, row)
+    inside, number = int(rows[step]) - rounds[0][0], 0
+    while number + 1 < len(rounds) and inside >= rounds[number][1].rows:
+        inside, number = inside - rounds[number][1].rows, number + 1
+    first_row, header = rounds[number]
+    return header.cursor(inside, first_row + inside)

@@ -43,6 +43,7 @@ class Layout:
     slice_rows: int  # the most rows in a slice, unless a stage needs its neighbours
     order: int = ORDER  # in order 1 a window is one pool, which goes through all stages at once
     parts: tuple["Layout", ...] = ()  # those of the feeds in a mix
+    is_dry: bool = False  # for a read that only finds cursors: the same order, with no columns
 
 
 @dataclass(frozen=True)

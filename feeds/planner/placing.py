@@ -7,10 +7,12 @@ import numpy as np
 from feeds.order.arrays import Array
 from feeds.order.layout import Layout
 from feeds.planner.chunks import Chunks, PlacedChunks, StagedChunks, StoredChunks
+from feeds.planner.numbering import NumberedChunks
 from feeds.planner.runner import Needs, Runner
 from feeds.planner.survey import survey
 from feeds.recipe.recipe import Mix, Recipe
 from feeds.stages.placed import PlacedStage, Question, Survey
+from feeds.stages.row_ids import id_columns
 
 
 class Placing:
@@ -20,6 +22,9 @@ class Placing:
         self.chunks: Chunks = StoredChunks(recipe.source)
         self.checks: list[int] = []  # of what the passes found
         self._done = 0  # the stages that `chunks` has been through
+        if id_columns(recipe.stages):
+            self.chunks = NumberedChunks(self.chunks, self._survey(0, Question(), None)[0].chunk_bounds)
+            self.checks.clear()  # or a state from without the ids would not fit
         interleaved_by: tuple[str, ...] = ()  # of windows that overlap
         for index, link in enumerate(recipe.links[: recipe.placed_stages]):
             if (stage := link.stage).placed:

@@ -98,6 +98,8 @@ class Plan:
             rows = min(BLOCK_BYTES // max(row_bytes, 1) + 1, self.layout.call_rows)
             nothing = Chain(None, (), None)
             stages = SliceStages(choosing=nothing, making=nothing, layout=self.layout, rows=rows)
+        if stages and self.layout.is_dry:
+            stages = replace(stages, making=Chain(None, (), None), whole=stages)
         most = ROUND_BYTES * seating.nodes if seating and not stages else SLICED_ROUND_BYTES
         if recipe.before(self.border).shares_cells:
             most = max(most, SHARED_ROUND_BYTES)
@@ -123,6 +125,11 @@ class Plan:
         return (
             self._slice_stages.is_plain if self._slice_stages else self._only_expands(expand_late)
         )
+
+    @property
+    def counts_rows_in_windows(self) -> bool:
+        """Whether a cursor shows nothing of slices."""
+        return not self._slice_stages or self._slice_stages.is_plain
 
     def _only_expands(self, expand_late: bool) -> bool:
         return not expand_late and not self._slice_stages and self.layout.pools > 1
@@ -283,8 +290,13 @@ class Plan:
 
 def rows_without_pass(recipe: Recipe, layout: Layout, epoch: int) -> int | None:
     """The rows in an epoch, if the manifest and earlier passes tell."""
+    rows = window_rows_without_pass(recipe, layout, epoch)
+    return None if rows is None else int(rows.sum())
+
+
+def window_rows_without_pass(recipe: Recipe, layout: Layout, epoch: int) -> Array | None:
     try:
-        return int(Plan(recipe, layout, _NoPasses()).rows(epoch).sum())
+        return Plan(recipe, layout, _NoPasses()).rows(epoch)
     except _PassNeeded:
         return None
 

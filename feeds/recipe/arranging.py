@@ -122,6 +122,17 @@ def batch(
     return replace(recipe, batching=batching)
 
 
+def repeat(recipe: Recipe, times: int | None, steps: int | None) -> Recipe:
+    if recipe.steps or (steps is not None and (times is not None or recipe.epochs != 1)):
+        raise RecipeError(
+            "repeat(steps=) sets the length of a loop. Give no other repeat or times."
+        )
+    if steps is not None:
+        return replace(recipe, epochs=None, steps=whole_number("repeat's steps", steps))
+    times = None if times is None else whole_number("repeat's times", times)
+    return replace(recipe, epochs=recipe.epochs and times and recipe.epochs * times)
+
+
 def _one_column(what: str, name: object) -> str | None:
     if name is not None and not isinstance(name, str):
         raise RecipeError(f"{what} takes one column's name, not {name!r}.")

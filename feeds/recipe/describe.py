@@ -24,7 +24,9 @@ def describe(recipe: Recipe) -> str:
             lines.append(f"    {_columns(link.schema, before)}")
     if recipe.batching:
         lines.append(f"  .{recipe.batching}")
-    if recipe.epochs != 1:
+    if recipe.steps:
+        lines.append(f"  .repeat(steps={recipe.steps})")
+    elif recipe.epochs != 1:
         lines.append(f"  .repeat({recipe.epochs or ''})")
     return "\n".join(lines)
 

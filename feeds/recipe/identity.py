@@ -9,6 +9,7 @@ from itertools import zip_longest
 import numpy as np
 
 from feeds.recipe.recipe import Mix, Recipe
+from feeds.stages.row_ids import RowIds
 
 MAX_RECIPE_BYTES = 480  # per source; with the rest, a state stays under 1 KB a source
 MAX_CALL_LENGTH = 100
@@ -78,7 +79,7 @@ def _deciding_calls(recipe: Recipe, named: set[str], *, sees_all: bool) -> list[
         calls.append(_bucket_call(recipe))
         named = named | set(batching.bucket_columns)
     for stage, schema in reversed(list(zip(recipe.stages, recipe.schemas, strict=False))):
-        if stage.only_drops:
+        if stage.only_drops or isinstance(stage, RowIds):
             continue
         if schema is None:  # nothing is known of its columns
             sees_all = sees_all or bool(named or stage.goes_by_values or stage.group_column)
@@ -120,7 +121,7 @@ def _calls_in_version_1(recipe: Recipe) -> list[str]:
     else:
         calls = list(filter(None, [source.selection_in_version_1]))
     is_bucketed = bool(batching and batching.bucket)
-    unrecorded = ("cast(", "rename(", "select(", "stack(", "unflatten(")
+    unrecorded = ("cast(", "rename(", "select(", "stack(", "unflatten(", "with_row_ids(")
     for index, stage in enumerate(stages):
         later = stages[index + 1 :]
         values_matter = is_bucketed or any(s.goes_by_values or s.group_column for s in later)

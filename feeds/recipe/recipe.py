@@ -12,7 +12,9 @@ from feeds.order.dealing import Batching
 from feeds.order.layout import Layout, Sizes
 from feeds.recipe.actors import check_may_follow
 from feeds.stages.base import NativeStage, RowStage
+from feeds.stages.functions import Function
 from feeds.stages.resources import asked_by
+from feeds.stages.row_ids import id_columns
 from feeds.stages.shuffle import Shuffle
 
 
@@ -49,7 +51,8 @@ class Recipe:
     source: ListedSource | Mix
     links: tuple[Link, ...] = ()
     batching: Batching | None = None
-    epochs: int | None = 1  # in one loop; None for ever
+    epochs: int | None = 1  # in one loop; None for ever, or until `steps`
+    steps: int | None = field(default=None, kw_only=True)  # in one loop
     source_surveys: dict[Any, Any] = field(default_factory=dict)
 
     @property
@@ -87,6 +90,12 @@ class Recipe:
             asked += (part.resources for part in self.source.parts.values())
         return {name: max(one.get(name, 0) for one in asked) for name in set().union(*asked)}
 
+    @property
+    def id_columns(self) -> frozenset[str]:
+        """Those of `with_row_ids`. They count in no size, so that adding them changes no order."""
+        parts = self.source.parts.values() if isinstance(self.source, Mix) else ()
+        return id_columns(self.stages).union(*(part.id_columns for part in parts))
+
     def sources(self) -> list[tuple[ListedSource, "Recipe"]]:
         """Each source, inside any mix too, with the recipe that reads it."""
         if isinstance(self.source, Mix):
@@ -95,6 +104,8 @@ class Recipe:
 
     def then(self, stage: NativeStage) -> "Recipe":
         self._check_order(stage)
+        if isinstance(stage, Function) and self.id_columns:
+            stage = stage.not_counting(self.id_columns)
         schema = None if self.schema is None else stage.output_schema(self.schema)
         return replace(self, links=(*self.links, Link(stage, schema)))
 
@@ -151,7 +162,8 @@ class Recipe:
 
     def default_layout(self, *, is_one_pool: bool = False) -> Layout:
         """`is_one_pool` is for a feed in a mix, whose tasks read whole windows."""
-        widest = max(sum(map(fixed_bytes, s.values())) for s in self.schemas if s is not None)
+        ids, known = self.id_columns, [s for s in self.schemas if s is not None]
+        widest = max(sum(fixed_bytes(s[name]) for name in s.keys() - ids) for s in known)
         if isinstance(self.source, Mix):
             parts = tuple(p.default_layout(is_one_pool=True) for p in self.source.parts.values())
             return layout.mixed_layout(parts, widest)

@@ -1,6 +1,7 @@
 """Stages that call a user's function."""
 
 import contextlib
+import copy
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ import numpy as np
 from feeds.columns.base import Dense
 from feeds.columns.conforming import conform, settled, undecided
 from feeds.columns.objects import rows_from_user, with_times_of
-from feeds.columns.rows import RowQueue, Rows, peeked
+from feeds.columns.rows import POSITIONS, RowQueue, Rows, peeked
 from feeds.columns.text import Text, text_buffers
 from feeds.core.declaring import declared_schema
 from feeds.core.errors import DataError, FeedError, RecipeError, one_of, whole_number
@@ -47,6 +48,7 @@ class Function(NativeStage):
     """Calls `fn` on a few megabytes of rows at a time, however much it makes of them."""
 
     is_costly = True
+    _uncounted: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -101,6 +103,12 @@ class Function(NativeStage):
         """The most tasks that may run it at once."""
         return self._concurrency
 
+    def not_counting(self, columns: frozenset[str]) -> "Function":
+        """The same stage, whose calls are cut as if these columns were not there."""
+        other = copy.copy(self)
+        other._uncounted = columns
+        return other
+
     def spec(self, schema: Schema) -> Spec:
         reads = None if self._columns is None else with_members(schema, self._columns)
         for name in schema if reads is None else reads:
@@ -151,8 +159,9 @@ class Function(NativeStage):
         queue = RowQueue(pieces)
         found = calls.found.setdefault(self._callee.token, Trial())
         while (rows := queue.pop(self.batch_rows or size)) is not None:
-            spec = self.spec(rows.schema)
-            given = rows if spec.reads is None else rows.only(spec.reads)
+            given = rows.without([POSITIONS])
+            spec = self.spec(given.schema)
+            given = given if spec.reads is None else given.only(spec.reads)
             made = self._result(given, spec, context, number)
             nbytes = max(self._bytes(given), self._bytes(made) if isinstance(made, Rows) else 0)
             if nbytes > LARGE_CALL_BYTES and not self.batch_rows and len(rows) > TRIED_ROWS:
@@ -176,6 +185,7 @@ class Function(NativeStage):
         return context.calls.first_rows
 
     def _bytes(self, rows: Rows) -> int:
+        rows = rows.without(self._uncounted)
         return rows.nbytes if self._format == "scipy" else rows.expanded_bytes
 
     def _result(self, given: Rows, spec: Spec, context: Context, number: int) -> Any:
@@ -223,7 +233,7 @@ class Function(NativeStage):
             return kept
         assert isinstance(made, Rows)
         if self.rows == "any":
-            context.tally.note(self._callee.token, _telling_values(made))
+            context.tally.note(self._callee.token, _telling_values(made.without(self._uncounted)))
             return made
         gone = set(spec.drops)
         others = {name: column for name, column in rows.columns.items() if name not in gone}

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from feeds.columns.rows import Rows
+from feeds.columns.rows import POSITIONS, Rows
 from feeds.core.errors import RecipeError
 from feeds.core.schema import (
     Schema,
@@ -39,7 +39,7 @@ class Select(RowStage):
         return wanted
 
     def apply(self, rows: Rows) -> Rows:
-        kept = with_members(rows.columns, self._columns)
+        kept = [*with_members(rows.columns, self._columns), POSITIONS]
         return rows.with_columns({name: rows[name] for name in kept if name in rows.columns})
 
     def __str__(self) -> str:

@@ -74,6 +74,7 @@ class SliceStages:
     rows: int  # in a slice, at most
     multiple: int = 1  # of which a slice's rows are: a batch size that a stage was given
     most_bytes: int | None = None  # None where slices must be the same for any functions
+    whole: "SliceStages | None" = None  # of which these are a part, and whose slices they keep
 
     @property
     def is_plain(self) -> bool:
@@ -111,6 +112,8 @@ class SliceStages:
 
     def probe(self, window: Window, pieces: Iterator[Rows]) -> tuple[Probe | None, Iterator[Rows]]:
         """Tries functions and decoders on a few rows. An error is left for its own slice."""
+        if self.whole:
+            return self.whole.probe(window, pieces)
         functions = self.choosing.functions + self.making.functions
         is_given = all(stage.batch_rows for stage in functions) and self.most_bytes == SLICE_BYTES
         stages = self.choosing.stages + self.making.stages

@@ -70,6 +70,8 @@ class Work:
         return seating.nodes > 1 and row_bytes * batching.units_per_step(seating.ranks) > RUN_BYTES
 
     def checked(self, rows: Rows, tally: Tally) -> Rows:
+        if self.pool_stages.layout.is_dry:
+            return rows.with_columns({})
         if self.batching:
             check_batch_schema(rows.schema, self.batching)
             with warning_into(tally):
