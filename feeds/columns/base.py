@@ -41,6 +41,9 @@ class Device(Protocol):
         With `reuse`, the next few calls for the same array give the same tensor.
         """
 
+    def can_reuse(self, values: Array) -> bool:
+        """Whether it has the array, or room for it."""
+
     def view(self, tensor: Any, dtype: str) -> Any:
         """Undoes the change of type of `upload_bits`."""
 

@@ -92,11 +92,12 @@ class Pieces(Column):
         return self.expand().array()
 
     def on_device(self, device: Device) -> Any:
-        values = self.cells.values
         if isinstance(self.cells, Nullable) or not self.expanded_bytes:
             return super().on_device(device)
-        starts, run = _runs(self.starts, self.strides, self.tail)
-        runs = device.upload_bits(values, reuse=True).unfold(0, run, 1)[device.upload(starts)]
+        used = self if (reuse := device.can_reuse(self.cells.values)) else self.compact()
+        values = used.cells.values
+        starts, run = _runs(used.starts, used.strides, self.tail)
+        runs = device.upload_bits(values, reuse=reuse).unfold(0, run, 1)[device.upload(starts)]
         return device.view(runs.reshape(len(self), *self.tail).contiguous(), values.dtype.name)
 
     def map_cells(self, change: Callable[[Column], Column]) -> "Pieces":

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense
-from feeds.columns.derived import Derived
+from feeds.columns.base import Column, Dense, Device
+from feeds.columns.derived import AsType, Derived
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.padded import lists_cut_to
 from feeds.columns.ragged import Ragged
@@ -22,6 +22,14 @@ class Shifted(Derived):
     def lengths(self) -> Array:
         widths: Array = np.maximum(self.inputs[0].lengths() - 1, 0)
         return widths
+
+    def on_device(self, device: Device) -> Any:
+        lacking = {"uint16", "uint32", "uint64"} & {column.field.dtype for column in self.inputs}
+        if not lacking or self.formula in (without_last, without_first):
+            return super().on_device(device)
+        # torch can neither compare nor multiply these types.
+        wide = (AsType("int64")(column.on_device(device)) for column in self.inputs)
+        return AsType(self.result.dtype)(self.formula(*wide)).contiguous()
 
     def map_cells(self, change: Callable[[Column], Column]) -> "Shifted":
         changed = self.inputs[0].map_cells(change)

@@ -62,8 +62,9 @@ class Windows(Column):
     def on_device(self, device: Device) -> Any:
         if isinstance(self.series, Nullable):  # in steps that no window holds
             return super().on_device(device)
-        series = device.upload_bits(self.series.array(), reuse=True)
-        steps = device.upload(self.starts)[:, None] + device.arange(self.size)  # (rows, size)
+        used = self if (reuse := device.can_reuse(self.series.array())) else self.compact()
+        series = device.upload_bits(used.series.array(), reuse=reuse)
+        steps = device.upload(used.starts)[:, None] + device.arange(self.size)  # (rows, size)
         return device.view(series[steps], self.field.dtype)
 
     def map_cells(self, change: Callable[[Column], Column]) -> "Windows":

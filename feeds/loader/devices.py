@@ -12,6 +12,7 @@ from feeds.columns.memory import keep_freed_memory
 from feeds.columns.tensors import as_array, as_tensor
 from feeds.core.errors import RecipeError
 from feeds.order.arrays import Array
+from feeds.runtime.options import REUSED_BYTES
 
 
 class Host:
@@ -31,19 +32,31 @@ class Host:
     def hand_over(self, tensors: list[torch.Tensor], events: list[torch.cuda.Event]) -> None:
         """Called on the thread that will use the tensors, before it does."""
 
+    def release(self) -> None:
+        """Frees what it keeps between batches."""
+
 
 class Accelerator(Host):
     """Uploads columns in their narrow form, and expands them on the device."""
 
     threads = 1
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, reused_bytes: int = REUSED_BYTES) -> None:
+        self._device, self._reused_bytes = device, reused_bytes
         self._reused: dict[int, torch.Tensor] = {}
 
     def tensor(self, column: Column) -> torch.Tensor:
         tensor: torch.Tensor = column.on_device(self)
         return tensor
+
+    def release(self) -> None:
+        self._reused.clear()
+
+    def can_reuse(self, values: Array) -> bool:
+        if id(values) in self._reused:
+            return True
+        kept = sum(tensor.nbytes for tensor in self._reused.copy().values())
+        return kept + values.nbytes <= self._reused_bytes
 
     def upload(self, values: Array) -> torch.Tensor:
         staged = self._staging(values)
@@ -73,9 +86,9 @@ class Accelerator(Host):
 class Cuda(Accelerator):
     """Copies through pinned memory on a side stream, so that copies overlap the training step."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, reused_bytes: int) -> None:
         index = torch.cuda.current_device() if device.index is None else device.index
-        super().__init__(torch.device("cuda", index))
+        super().__init__(torch.device("cuda", index), reused_bytes)
         self._stream = torch.cuda.Stream(self._device)
 
     @contextlib.contextmanager
@@ -104,12 +117,12 @@ def parse_device(device: object) -> torch.device:
         raise RecipeError(f"loader: {device!r} is not a torch device: {error}") from None
 
 
-def target_for(device: torch.device) -> Host:
+def target_for(device: torch.device, reused_bytes: int) -> Host:
     if device.type == "cpu":
         keep_freed_memory()
         return Host()
     if device.type != "cuda":
-        return Accelerator(device)
+        return Accelerator(device, reused_bytes)
     if not torch.cuda.is_available():
         raise RecipeError(f"loader: device is {str(device)!r}, but torch finds no GPU here.")
-    return Cuda(device)
+    return Cuda(device, reused_bytes)

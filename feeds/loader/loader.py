@@ -14,7 +14,7 @@ from feeds.loader import frameworks, ranks
 from feeds.loader.batches import BatchMaker
 from feeds.loader.conveyor import Conveyor
 from feeds.loader.cutting import Cutting, Position
-from feeds.loader.devices import parse_device, target_for
+from feeds.loader.devices import Host, parse_device, target_for
 from feeds.loader.meter import Meter
 from feeds.loader.skipping import after_steps
 from feeds.loader.steps import Steps
@@ -28,8 +28,8 @@ from feeds.runtime.server import Delivery, Server
 class _Running:
     """What must be released when a loader goes. It holds no reference to the loader."""
 
-    def __init__(self, server: Server) -> None:
-        self.server = server
+    def __init__(self, server: Server, target: Host) -> None:
+        self.server, self._target = server, target
         self.conveyor: Conveyor | None = None
 
     def pause(self) -> None:
@@ -39,6 +39,7 @@ class _Running:
 
     def close(self) -> None:
         self.pause()
+        self._target.release()
         self.server.close()
 
 
@@ -278,8 +279,9 @@ class Loader:
         if self._running is None:
             device = parse_device(self._options.device or "cpu")
             options = self._options
-            self._make = BatchMaker(target_for(device), options.as_tuple, options.sparse)
-            self._running = _Running(self._serve())
+            target = target_for(device, options.reused_bytes)
+            self._make = BatchMaker(target, options.as_tuple, options.sparse)
+            self._running = _Running(self._serve(), target)
             self._finalizer = weakref.finalize(self, self._running.close)
             _still_running.add(self._running)
             # Hooks run last in, first out, and threads must stop before Ray's hook ends Ray.

@@ -9,6 +9,7 @@ from feeds.core.schema import column_names
 
 PREFETCH_BYTES = 128 << 20
 PREFETCH_BATCHES = 1024
+REUSED_BYTES = 512 << 20
 GROUPS_AHEAD = 8  # batches are made in groups, this much smaller than a given prefetch
 GROUP_BYTES = 30 << 20  # handing one over costs as much as copying 2 MB; glibc unmaps larger ones
 
@@ -59,6 +60,11 @@ class Options:
         """Of the batches that are made together, unless one batch is larger."""
         cap = self.prefetch_bytes
         return min(cap // GROUPS_AHEAD, GROUP_BYTES) if cap else GROUP_BYTES
+
+    @property
+    def reused_bytes(self) -> int:
+        """Of the cells that stay on the device, for the windows that are cut from them."""
+        return self.prefetch_bytes // 2 if self.prefetch_bytes else REUSED_BYTES
 
     @property
     def prefetched_bytes(self) -> int:

@@ -1,6 +1,7 @@
 """The route that a GPU takes, run on the CPU; and on CUDA, where there is one."""
 
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ FEEDS = {
     "widened": lambda: table.stack("x", ["a", "b"], dtype="int64").cast({"on": "float32"}),
     "windows": lambda: table.rolling(["a", "on"], 5, horizon=2).cast({"a": "int64"}),
     "padded": lambda: table.pad("tokens", 8).shift("tokens"),
+    "unsigned mask": lambda: table.pad("tokens", 8).cast({"tokens_mask": "uint16"}).shift("tokens"),
     "padded to the batch": lambda: table.pad("tokens").cast({"tokens": "int64"}),
 }
 
@@ -48,7 +50,8 @@ def test_expanding_on_the_device_gives_the_same_batches(name, device, monkeypatc
         assert isinstance(value, list) or (value.is_contiguous() and value.device.type == device)
 
 
-def test_only_the_narrow_form_is_uploaded(monkeypatch):
+@pytest.mark.parametrize("count", [1, 9])
+def test_only_the_narrow_form_is_uploaded(monkeypatch, count):
     uploaded = []
 
     class Counting(Accelerator):
@@ -57,9 +60,10 @@ def test_only_the_narrow_form_is_uploaded(monkeypatch):
             return super().upload(values)
 
     monkeypatch.setattr(loaders, "target_for", Counting)
-    series = feeds.from_columns({"x": np.zeros((40_000, 8), np.float32)}).rolling("x", 96)
+    columns = {f"x{n}": np.zeros((40_000, 9 // count), np.float32) for n in range(count)}
+    series = feeds.from_columns(columns).rolling(list(columns), 96)
     with series.shuffle().batch(256).loader(local=True, prefetch=1) as loader:
-        delivered = sum(batch["x"].nbytes for batch in loader)
+        delivered = sum(tensor.nbytes for batch in loader for tensor in batch.values())
     assert sum(uploaded) < delivered / 20
 
 
@@ -83,6 +87,40 @@ def test_prefetch_bytes_bounds_what_waits_on_the_device(monkeypatch, cap, rows, 
             time.sleep(0 if step > 1 else 0.5)  # lets the prefetch fill
             waiting.append(sum(made) - step * batch["x"].nbytes)
     assert max(waiting) <= most
+
+
+@pytest.mark.parametrize("cap", [400_000, 8_000_000])
+@pytest.mark.parametrize("cut", ["rolling", "slide"])
+def test_the_cells_of_windows_are_bounded_too_and_freed_by_close(monkeypatch, cut, cap):
+    alive, peaks = {}, []
+
+    def noted(tensor):
+        if id(storage := tensor.untyped_storage()) not in alive:
+            alive[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, alive.pop, id(storage))
+        peaks.append(sum(alive.copy().values()))
+        return tensor
+
+    class Watched(Accelerator):
+        def upload(self, values):
+            return noted(super().upload(values))
+
+        def tensor(self, column):
+            return noted(super().tensor(column))
+
+    values = rng.random((100_000, 8), np.float32)
+    if cut == "rolling":
+        feed = feeds.from_columns({"x": values}).rolling("x", 32, stride=8)
+    else:
+        feed = feeds.from_columns({"x": values.reshape(10, -1)})
+        feed = feed.slide("x", feeds.SlidingWindow(256, stride=64))
+    feed = feed.shuffle().batch(32)
+    expected = [batch["x"].sum().item() for batch in feed.loader(local=True)]
+    monkeypatch.setattr(loaders, "target_for", Watched)
+    with feed.loader(local=True, prefetch_bytes=cap) as loader:
+        assert [batch["x"].sum().item() for batch in loader] == expected
+    assert max(peaks) <= 2 * (cap + 32 * 1024)
+    assert not alive
 
 
 @needs_cuda

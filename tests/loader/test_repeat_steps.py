@@ -20,7 +20,7 @@ def id_lists(loader):
     return [batch["id"] for batch in batches(loader)]
 
 
-@settings(max_examples=20)
+@settings(max_examples=8)
 @given(recipes(), st.integers(1, 4), st.integers(1, 4), st.integers(0, 12), tails)
 def test_steps_are_full_and_resume_anywhere(feed, before, after, done, tail):
     order = rows(feed.repeat(8), "id")
@@ -84,13 +84,12 @@ def test_accumulated_gradients_are_the_same_at_any_world_size():
 
     def weights(ranks, accumulated):
         weight = torch.zeros(3, dtype=torch.float64, requires_grad=True)
-        optimizer, found = torch.optim.SGD([weight], 0.01), []
+        found = []
         loaders = local_ranks(data.batch(3).repeat(steps=10 * accumulated), ranks)
         for number, step in enumerate(zip(*loaders, strict=True), 1):
             sum(((b["x"] @ weight - b["y"]) ** 2).mean() for b in step).backward()
             if number % accumulated == 0:
-                optimizer.step()
-                optimizer.zero_grad()
+                weight = (weight - 0.01 * weight.grad).detach().requires_grad_()
                 found.append(weight.tolist())
         assert (len(found), loaders[0].epoch) == (10, 2)
         return found

@@ -52,11 +52,11 @@ def test_the_same_batches_follow(name):
 
 
 def test_known_windows_are_not_read(tmp_path):
-    folder = write_parts(tmp_path, id=np.arange(400).reshape(4, 100).tolist())
+    folder = write_parts(tmp_path, id=np.arange(400).reshape(40, 10).tolist())
     feed = feeds.read_parquet(folder).shuffle(window=100).batch(10)
     expected = batches(feed.loader(local=True))
     loader = feed.loader(local=True)
-    (folder / f"part-{expected[0]['id'][0] // 100}.parquet").write_bytes(b"")
+    (folder / f"part-{expected[0]['id'][0] // 10}.parquet").write_bytes(b"")
     loader.skip(25)
     assert batches(islice(loader, 1)) == expected[25:26]
 

@@ -87,6 +87,16 @@ def test_lightning_goes_on_from_a_checkpoint_saved_after_max_steps(has_length, t
     assert first.steps + rest.steps == plain_steps(train)[:12]
 
 
+def test_lightning_warns_if_a_resume_leaves_out_the_rest_of_an_epoch(tmp_path):
+    train, _ = feeds_of(has_length=True)
+    _, trainer = fitted(train.dataloader(**LOCAL), max_steps=3)
+    trainer.save_checkpoint(path := tmp_path / "last.ckpt")
+    module = runs.lightning_module(rest := Seen())
+    with pytest.warns(feeds.FeedWarning, match="resume it with max_steps too"):
+        runs.lightning_trainer().fit(module, train.dataloader(**LOCAL), ckpt_path=path)
+    assert rest.steps == plain_steps(train)[STEPS:]
+
+
 def test_lightning_predicts_on_every_row():
     loader = feeds_of(has_length=True)[1].dataloader(**LOCAL)
     batches = runs.lightning_trainer().predict(runs.lightning_module(Seen()), loader)
