@@ -104,7 +104,7 @@ def _parts(work: Work, pools: list[Pool], rounds: Iterator[Round]) -> list[Any]:
         window.stored_rows // PARALLEL_PARTS, work.pool_stages.layout.window_rows // window.pools
     )
     if work.slice_stages:
-        rows = rows if _is_spread(work, Needs(), pools) else window.stored_rows + 1
+        rows = rows if _is_spread(work, pools) else 2**62
         return list(Slicer(work.slice_stages, window, window.key).cut_all(rounds, rows))
     rows = window.stored_rows // window.pools + 1
     return [

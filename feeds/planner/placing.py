@@ -23,7 +23,9 @@ class Placing:
         self.checks: list[int] = []  # of what the passes found
         self._done = 0  # the stages that `chunks` has been through
         if id_columns(recipe.stages):
-            self.chunks = NumberedChunks(self.chunks, self._survey(0, Question(), None)[0].chunk_bounds)
+            self.chunks = NumberedChunks(
+                self.chunks, self._survey(0, Question(), None)[0].chunk_bounds
+            )
             self.checks.clear()  # or a state from without the ids would not fit
         interleaved_by: tuple[str, ...] = ()  # of windows that overlap
         for index, link in enumerate(recipe.links[: recipe.placed_stages]):

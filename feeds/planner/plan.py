@@ -99,7 +99,7 @@ class Plan:
             nothing = Chain(None, (), None)
             stages = SliceStages(choosing=nothing, making=nothing, layout=self.layout, rows=rows)
         if stages and self.layout.is_dry:
-            stages = replace(stages, making=Chain(None, (), None), whole=stages)
+            stages = replace(stages, only_chooses=True)
         most = ROUND_BYTES * seating.nodes if seating and not stages else SLICED_ROUND_BYTES
         if recipe.before(self.border).shares_cells:
             most = max(most, SHARED_ROUND_BYTES)

@@ -19,6 +19,7 @@ from feeds.planner.passes import count_slices, each_part, is_cut_into_parts, onl
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE, Runner, with_progress
 from feeds.recipe.recipe import Recipe
+from feeds.stages.functions import Function
 from feeds.tasks.work import Work
 
 T = TypeVar("T")
@@ -36,7 +37,8 @@ def found_schema(recipe: Recipe) -> Schema:
     """The schema. Where a function hides it, the stages run here until rows have shown it."""
     if recipe.schema is not None:
         return recipe.schema
-    last = max(index for index, stage in enumerate(recipe.stages) if stage.function)
+    unsaid = [s.function and not (isinstance(s, Function) and s.is_declared) for s in recipe.stages]
+    last = max(index for index, hides in enumerate(unsaid) if hides)
     sample = recipe.before(last + 1)
     if not any(stage.limits_rows for stage in sample.stages):
         sample = replace(sample, links=tuple(k for k in sample.links if not k.stage.shuffles))

@@ -127,7 +127,7 @@ def _drained(rounds: deque[Round]) -> Iterator[Round]:
 
 def _can_defer(work: Work) -> bool:
     stages, seating = work.slice_stages, work.seating
-    if not stages or not seating.calls_alone or seating.ranks == 1:
+    if not stages or stages.only_chooses or not seating.calls_alone or seating.ranks == 1:
         return False
     is_bucketed = bool(work.batching and work.batching.bucket)
     return not is_bucketed and any(stage.is_costly for stage in stages.making.stages)

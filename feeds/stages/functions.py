@@ -103,6 +103,11 @@ class Function(NativeStage):
         """The most tasks that may run it at once."""
         return self._concurrency
 
+    @property
+    def is_declared(self) -> bool:
+        """Whether its columns are known without running it."""
+        return self._schema is not None or self.rows == "fewer"
+
     def not_counting(self, columns: frozenset[str]) -> "Function":
         """The same stage, whose calls are cut as if these columns were not there."""
         other = copy.copy(self)

@@ -74,7 +74,6 @@ class SliceStages:
     rows: int  # in a slice, at most
     multiple: int = 1  # of which a slice's rows are: a batch size that a stage was given
     most_bytes: int | None = None  # None where slices must be the same for any functions
-    whole: "SliceStages | None" = None  # of which these are a part, and whose slices they keep
 
     @property
     def is_plain(self) -> bool:
@@ -83,7 +82,7 @@ class SliceStages:
 
     @property
     def resources(self) -> dict[str, float]:
-        return asked_by(self.choosing.stages + self.making.stages)
+        return asked_by(self.choosing.stages + ([] if self.only_chooses else self.making.stages))
 
     @property
     def in_actors(self) -> bool:
@@ -112,13 +111,11 @@ class SliceStages:
 
     def probe(self, window: Window, pieces: Iterator[Rows]) -> tuple[Probe | None, Iterator[Rows]]:
         """Tries functions and decoders on a few rows. An error is left for its own slice."""
-        if self.whole:
-            return self.whole.probe(window, pieces)
         functions = self.choosing.functions + self.making.functions
         is_given = all(stage.batch_rows for stage in functions) and self.most_bytes == SLICE_BYTES
         stages = self.choosing.stages + self.making.stages
         measured = {str(stage) for stage in stages if isinstance(stage, MeasuredStage)}
-        if self.in_actors or (is_given if functions else not measured):
+        if in_actors(asked_by(stages)) or (is_given if functions else not measured):
             return None, pieces
         first, pieces = peeked(pieces, FEW_ROWS)
         found = None

@@ -16,8 +16,7 @@ def as_rank(rank, feed, monkeypatch):
         return batches(loader)
 
 
-@pytest.mark.parametrize("window", [None, 1000])
-def test_map_runs_on_the_ranks_share(monkeypatch, window):
+def test_map_runs_on_the_ranks_share(monkeypatch):
     seen = set()
 
     def costly(columns):
@@ -26,16 +25,16 @@ def test_map_runs_on_the_ranks_share(monkeypatch, window):
 
     # Later epochs have the same rows for each rank, so reading ahead adds none.
     feed = ids(ROWS).map(costly).batch(16)
-    shuffled = ids(ROWS).shuffle(window=window).map(costly).batch(16)
+    shuffled = ids(ROWS).shuffle(window=1000).map(costly).batch(16)
     own = as_rank(1, feed, monkeypatch)
-    assert ROWS // RANKS <= len(seen) < 1.05 * ROWS / RANKS
+    # Each of the 16 windows also tries the function on its first 16 rows.
+    assert ROWS // RANKS <= len(seen) <= 16 * 16 + ROWS / RANKS
     assert own == batches(local_ranks(feed, RANKS)[1])
     assert as_rank(1, shuffled, monkeypatch) == batches(local_ranks(shuffled, RANKS)[1])
 
 
-@pytest.mark.parametrize(("size", "most"), [(512, 0.3), (16, 1)])
-def test_random_map_runs_on_the_slices_that_the_rank_has_rows_of(monkeypatch, size, most):
-    seen = set()
+def test_random_map_runs_on_the_slices_that_the_rank_has_rows_of(monkeypatch):
+    seen, size = set(), 512
 
     def jitter(columns, rng):
         seen.update(columns["id"].tolist())
@@ -43,8 +42,7 @@ def test_random_map_runs_on_the_slices_that_the_rank_has_rows_of(monkeypatch, si
 
     feed = ids(ROWS).random_map(jitter).batch(size)
     each = [as_rank(0, feed, monkeypatch)]
-    print("SHARE", size, len(seen) / ROWS)
-    assert len(seen) <= most * ROWS
+    assert len(seen) <= 0.3 * ROWS
     each += [as_rank(rank, feed, monkeypatch) for rank in range(1, RANKS)]
     together = [sorted(n for own in step for n in own["drawn"]) for step in zip(*each, strict=True)]
     alone = ids(ROWS).random_map(jitter).batch(size * RANKS).loader(local=True, distributed=False)

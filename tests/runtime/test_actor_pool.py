@@ -79,12 +79,12 @@ def test_counting_and_to_ray_use_actors(stored, log):
     even = stored.filter(lambda c: (c["id"] % 2 == 0) & bool(ray.get_gpu_ids()), num_gpus=2)
     assert even.count() == 600
     feed = stored.map(Model, args={"log": log}, schema=SCHEMA, num_gpus=2)
-    assert feed.to_ray().take_all() == [{"id": n, "gpus": 1} for n in range(1200)]
+    assert feed.to_ray().take_all() == [{"id": n, "gpus": 2} for n in range(1200)]
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("ray_cluster")
-def test_an_actor_that_dies_is_replaced_but_not_for_ever(stored, log, monkeypatch):
+def test_an_actor_that_dies_is_replaced_but_not_for_ever(stored, log):
     def dies_once(columns):
         if 700 in columns["id"] and not os.listdir(log):
             (log / "died").touch()
@@ -111,6 +111,11 @@ def test_a_wait_for_a_gpu_warns_and_ends(stored):
     finally:
         remove_placement_group(group)
     assert eventually(lambda: free_gpus() == 2)
+
+
+def test_a_declared_model_is_not_built_to_find_the_schema(stored, log):
+    feed = stored.map(dict).map(Model, args={"log": log}, schema=SCHEMA, num_gpus=1)
+    assert (list(feed.schema), os.listdir(log)) == (["id", "gpus"], [])
 
 
 def test_without_ray_it_runs_here(stored, log):

@@ -58,8 +58,7 @@ def run_options(needs: Needs) -> dict[str, Any]:
     pool = ray.data.ActorPoolStrategy(
         size=cluster.actor_count(needs), max_tasks_in_flight_per_actor=TASKS_IN_AN_ACTOR
     )
-    # A task may wait until its rounds are taken, so it must not run before an earlier one.
-    return options | {"compute": pool, "allow_out_of_order_execution": False}
+    return options | {"compute": pool}
 
 
 class ActorExecution(Execution):
@@ -111,6 +110,11 @@ class _OpenExecutor(Executor):
     ) -> None:
         super().__init__(context, name)
         self._inlet, self._has_all = inlet, False
+
+    def execute(self, dag: Any, *others: Any, **options: Any) -> Any:
+        # A task may wait until its rounds are taken, so it must not run before an earlier one.
+        dag._ray_remote_args["allow_out_of_order_execution"] = False
+        return super().execute(dag, *others, **options)
 
     def _scheduling_loop_step(self, topology: Any) -> bool:
         (source, inputs), (pool, state) = topology.items()

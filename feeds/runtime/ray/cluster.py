@@ -151,8 +151,8 @@ def _shortage(offer: Capacity, needs: Needs) -> str:
     if free < needs.gpus:
         return (
             f"Its function needs {asked}, and {free:g} of the cluster's {total:g} GPUs are free. "
-            "Train workers and other feeds hold theirs: use fewer workers, share a GPU with a "
-            "num_gpus below 1 and concurrency=, or add GPUs."
+            "Unless its actors are still starting, Train workers or other feeds hold them: use "
+            "fewer workers, share a GPU with a num_gpus below 1 and concurrency=, or add GPUs."
         )
     total, free = (r.get("CPU", 0) for r in known)
     if free >= needs.cpus:

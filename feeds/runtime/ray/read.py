@@ -66,7 +66,8 @@ class Read:
         ]
         self._loops = [self._guarded(self._submit_pools()), self._guarded(self._keep_rounds())]
         if work.slice_stages:
-            needs = Needs(plan.recipe.resources, TASK_BYTES * min(form.seating.nodes, 4))
+            asked = work.slice_stages.resources if work.slice_stages.in_actors else None
+            needs = Needs(asked or plan.needs.resources, TASK_BYTES * min(form.seating.nodes, 4))
             self.runs.append(Tickets((name, 1), work, needs, self.changes, self.fail, 0))
             self._loops.append(self._guarded(self._submit_slices()))
 
