@@ -121,7 +121,7 @@ def _split_windows(
         taken = WindowSide(cut=cut, within=within, share_context=share_context, is_test=is_test)
         later = [replace(rolling, sides=(*rolling.sides, taken)), *stages[index + 1 :]]
         made = reduce(Recipe.then, later, recipe.before(index))
-        return replace(made, batching=recipe.batching, epochs=recipe.epochs)
+        return replace(made, batching=recipe.batching, epochs=recipe.epochs, steps=recipe.steps)
 
     return side(False), side(True)
 
@@ -134,7 +134,7 @@ def _split_source(recipe: Recipe, size: float, seed: int) -> tuple[Recipe, Recip
     if (sources := source.split(size, seed)) is None:
         raise _leak()
     train, test = (reduce(Recipe.then, recipe.stages, Recipe(side)) for side in sources)
-    ends: dict[str, Any] = {"batching": recipe.batching, "epochs": recipe.epochs}
+    ends: dict[str, Any] = {name: getattr(recipe, name) for name in ("batching", "epochs", "steps")}
     return replace(train, **ends), replace(test, **ends)
 
 
@@ -168,7 +168,7 @@ def _before_shuffle(recipe: Recipe, side: NativeStage) -> Recipe:
     moved = recipe.before(first).then(side)
     for stage in stages[first:]:
         moved = moved.then(stage)
-    return replace(moved, epochs=recipe.epochs)
+    return replace(moved, epochs=recipe.epochs, steps=recipe.steps)
 
 
 def _test_size(size: object) -> int | float:

@@ -1,7 +1,5 @@
 """Without Ray, a rank of a process group calls a function on little more than its own rows."""
 
-import pytest
-
 from feeds.loader import ranks
 from tests.loader.test_steps import ids
 from tests.reading import batches, local_ranks

@@ -114,7 +114,7 @@ def test_a_wait_for_a_gpu_warns_and_ends(stored):
 
 
 def test_a_declared_model_is_not_built_to_find_the_schema(stored, log):
-    feed = stored.map(dict).map(Model, args={"log": log}, schema=SCHEMA, num_gpus=1)
+    feed = stored.map(lambda c: c).map(Model, args={"log": log}, schema=SCHEMA, num_gpus=1)
     assert (list(feed.schema), os.listdir(log)) == (["id", "gpus"], [])
 
 
