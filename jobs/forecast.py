@@ -1,21 +1,30 @@
 """Forecasts time series that are spread over many files and many sensors.
 
-Rows must be in time order within each sensor. The last fifth of every sensor is held out, and the
-model is compared with repeating the last value. Without --data it makes up hourly readings.
+The end of every sensor's series is held out, and the model is compared with repeating the last
+value. Then it writes its forecasts for that end, and draws some. Without --data it makes up hourly
+readings, stored a file a day.
 """
 
 import argparse
 from typing import Any
 
+import fsspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import ray.train.torch
 import torch
+from matplotlib.figure import Figure
 from ray.train.v2.torch.torch_trainer import TorchTrainer
 from torch import nn
 
 import common
 import feeds
+import stopping
 import training
+
+PREDICTION_ROWS = 4096
+MOST_DRAWN = 4
 
 
 class Linear(nn.Module):
@@ -78,17 +87,86 @@ def train_loop(config: dict[str, Any]) -> None:
             feeds.train.checkpoint(metrics, **things)
 
 
-def write_readings(place: str, sensors: int = 6, hours: int = 1000) -> None:
+def forecast(model: nn.Module, scaler: feeds.Scaler, batch: dict[str, Any]) -> Any:
+    """In the columns' own units: (B, horizon, channels)."""
+    with torch.inference_mode():
+        return scaler.invert("values", model(batch["values"].nan_to_num()), by=batch).numpy()
+
+
+def predict(
+    args: argparse.Namespace, model: nn.Module, scaler: feeds.Scaler, test: feeds.Feed, path: str
+) -> None:
+    """Writes a row for each test window: its series, its first time, and a list for each column."""
+    labels = {name: field.time for name, field in test.schema.items() if not field.shape}
+    files, place = fsspec.url_to_fs(path)
+    writer = None
+    with (
+        common.progress_shown() as shown,
+        test.batch(PREDICTION_ROWS).loader(device="cpu") as loader,
+        files.open(f"{place}.part", "wb") as file,
+    ):
+        steps = len(loader)
+        shown.show("Predicting", 0, steps, now=True)
+        try:
+            for step, batch in enumerate(loader, 1):
+                columns = {n: pa.array(np.asarray(batch[n]).tolist(), t) for n, t in labels.items()}
+                for name, values in zip(
+                    args.columns, forecast(model, scaler, batch).T, strict=True
+                ):
+                    lists = pa.FixedSizeListArray.from_arrays(values.T.ravel(), args.horizon)
+                    columns[f"{name}_forecast"] = lists
+                table = pa.table(columns)
+                writer = writer or pq.ParquetWriter(file, table.schema)
+                writer.write_table(table)
+                shown.show("Predicting", step, steps, now=step == steps)
+        finally:
+            if writer:
+                writer.close()
+    files.mv(f"{place}.part", place)
+
+
+def draw(
+    args: argparse.Namespace, model: nn.Module, scaler: feeds.Scaler, test: feeds.Feed, path: str
+) -> None:
+    batch, names = test.batch(1).peek(), args.columns[:MOST_DRAWN]
+    steps = torch.cat([batch["values"], batch["values_future"]], 1)
+    measured, predicted = scaler.invert("values", steps, by=batch), forecast(model, scaler, batch)
+    ahead = np.arange(-args.window, args.horizon) + 1
+    figure = Figure(figsize=(10, 1 + 2 * len(names)), layout="constrained")
+    plots = figure.subplots(len(names), sharex=True, squeeze=False)[:, 0]
+    for channel, (name, plot) in enumerate(zip(names, plots, strict=True)):
+        plot.plot(ahead, measured[0, :, channel].numpy(), color="0.3", label="Measured")
+        plot.plot(ahead[args.window :], predicted[0, :, channel], "C1.-", label="Forecast")
+        plot.set_ylabel(name, parse_math=False)
+    plots[-1].set_xlabel("Steps after the last one that the model saw")
+    figure.suptitle("The first test window")
+    figure.legend(handles=plots[0].lines, loc="outside upper right", ncols=2)
+    with fsspec.open(path, "wb") as file:
+        figure.savefig(file, format="png", dpi=110)
+
+
+def write_readings(place: str, sensors: int = 6, days: int = 42) -> None:
+    """Each file holds all sensors. One of them is silent for some hours."""
     rng = np.random.default_rng(0)
-    sensor, hour = np.divmod(np.arange(sensors * hours), hours)
-    day = 2 * np.pi * hour / 24 + rng.uniform(0, 2 * np.pi, sensors)[sensor]
+    hour, sensor = np.divmod(np.arange(sensors * days * 24), sensors)
+    phase = 2 * np.pi * hour / 24 + rng.uniform(0, 2 * np.pi, sensors)[sensor]
     readings = {
         "sensor": sensor,
-        "hour": hour,
-        "temperature": 15 + sensor + 6 * np.sin(day) + rng.normal(0, 0.5, len(day)),
-        "load": 300 + 80 * np.cos(2 * day) + rng.normal(0, 8, len(day)),
+        "time": np.datetime64("2024-01-01", "ms") + hour * np.timedelta64(1, "h"),
+        "temperature": 15 + sensor + 6 * np.sin(phase) + rng.normal(0, 0.5, len(hour)),
+        "load": (1 + sensor) * (300 + 80 * np.cos(2 * phase) + rng.normal(0, 8, len(hour))),
     }
-    feeds.from_columns(readings).write_parquet(place, local=True)
+    table, is_silent = pa.table(readings), (sensor == 2) & (hour // 10 == 30)
+    for day in range(days):
+        with fsspec.open(f"{place}/day-{day:03}.parquet", "wb") as file:
+            pq.write_table(table.filter((hour // 24 == day) & ~is_silent), file)
+
+
+def number_or_text(text: str) -> float | str:
+    try:
+        return int(text) if text.removeprefix("-").isdecimal() else float(text)
+    except ValueError:
+        return text
 
 
 def parse_args() -> argparse.Namespace:
@@ -96,38 +174,65 @@ def parse_args() -> argparse.Namespace:
     add = parser.add_argument
     add("--data", type=common.location, help="Parquet files: a path, a glob or a gs:// URI")
     add("--columns", nargs="+", metavar="NAME", help="what to forecast (every float column)")
-    add("--by", help="the column that names the sensor (none: the data is one series)")
+    add("--by", nargs="+", metavar="NAME", help="what names the sensor (none: one series)")
+    add("--time", help="the column whose order is checked (none: rows are taken as stored)")
+    add("--every", type=number_or_text, help="the step, such as 1h; any other ends a window")
     add("--window", type=common.positive, default=48, help="rows to look at (%(default)s)")
     add("--horizon", type=common.positive, default=12, help="rows to predict (%(default)s)")
-    return parser.parse_args()
+    held_out = parser.add_mutually_exclusive_group().add_argument
+    held_out("--test-size", type=float, default=0.2, help="of each sensor's windows (%(default)s)")
+    held_out("--test-from", type=number_or_text, metavar="TIME", help="such as 2024-02-01")
+    args = parser.parse_args()
+    if args.data and not args.time and (args.every, args.test_from) != (None, None):
+        parser.error("--every and --test-from need --time")
+    return args
+
+
+def sides_of(args: argparse.Namespace, steps: feeds.Feed) -> tuple[feeds.Feed, feeds.Feed]:
+    """Test inputs may reach back into the training side. No test target is in it."""
+    windows = steps.rolling(
+        "values", args.window, horizon=args.horizon, by=args.by, time=args.time, every=args.every
+    )
+    if args.test_from is not None:
+        return windows.train_test_split(at={args.time: args.test_from}, share_context=True)
+    return windows.train_test_split(
+        args.test_size, shuffle=False, within=args.by, share_context=True
+    )
 
 
 def main() -> None:
     args = parse_args()
     common.connect()
-    readings = feeds.read_parquet(args.data or common.generated(args, "readings", write_readings))
-    by = args.by if args.data else "sensor"
+    args.name = common.run_name(args)  # before the flags are filled in
+    if not args.data:
+        args.data = common.generated(args, "daily-readings", write_readings)
+        args.by, args.time, args.every = ["sensor"], "time", "1h"
+    readings = feeds.read_parquet(args.data)
+    labels = list(filter(None, [*(args.by or ()), args.time]))
     floats = [n for n, f in readings.schema.items() if f.dtype.startswith("float") and not f.shape]
-    if not (columns := args.columns or [name for name in floats if name != by]):
+    args.columns = args.columns or [name for name in floats if name not in labels]
+    if not args.columns:
         raise feeds.RecipeError(f"Name some --columns: none of {list(readings.schema)} is a float.")
-    readings = readings.select([*columns, by] if by else columns)
-    train, test = readings.train_test_split(0.2, shuffle=False, within=by)
-    scaler = train.fit_scaler(columns)
-    scaler.save(f"{common.storage(args)}/{common.run_name(args)}/scaler.json")
-    train, test = (
-        side.map(scaler)
-        .stack("values", columns, dtype="float32")
-        .rolling("values", args.window, horizon=args.horizon, by=by)
-        .select(["values", "values_future"])
-        for side in (train, test)
-    )
-    print(f"Forecasting {columns}", flush=True)
+    steps = readings.select(args.columns + labels).stack("values", args.columns, dtype="float64")
+    unscaled, test = sides_of(args, steps)
+    if not test.count():
+        raise feeds.DataError(
+            f"There is nothing to test on: no series has {args.window + args.horizon} steps in a "
+            "row. Lower --window or --horizon, or check --by and --every."
+        )
+    print(f"{unscaled.count():,} windows to train on, and {test.count():,} to test on", flush=True)
+    folder = f"{common.storage(args)}/{args.name}"
+    scaler = unscaled.fit_scaler("values", by=args.by, axis=-1)
+    scaler.save(f"{folder}/scaler.json")
+    train, test = sides_of(args, steps.map(scaler).cast({"values": "float32"}))
+    print(f"Forecasting {args.columns}", flush=True)
+    pair = ["values", "values_future"]
     config = {
         "args": args,
-        "train": train.shuffle(seed=args.seed).batch(global_size=args.batch_size),
-        "valid": test.batch(global_size=args.batch_size),
+        "train": train.select(pair).shuffle(seed=args.seed).batch(global_size=args.batch_size),
+        "valid": test.select(pair).batch(global_size=args.batch_size),
     }
-    with common.progress_shown() as progress:
+    with stopping.resumable("from the latest checkpoint"), common.progress_shown() as progress:
         result: Any = TorchTrainer(
             train_loop,
             train_loop_config=config | {"progress": progress},
@@ -136,6 +241,13 @@ def main() -> None:
             run_config=common.run_config(args, progress),
         ).fit()
     print(training.summary(result.metrics), flush=True)
+
+    model = Linear(args.window, args.horizon).eval()
+    feeds.train.load(result.checkpoint, model=model)
+    with stopping.resumable("with the trained model"):
+        predict(args, model, scaler, test, f"{folder}/forecast.parquet")
+    draw(args, model, scaler, test, f"{folder}/forecast.png")
+    print(f"The forecasts are in {folder}/forecast.parquet, and one is drawn in forecast.png")
 
 
 if __name__ == "__main__":

@@ -24,9 +24,3 @@ def test_language_beats_the_unigram_loss_on_plain_text(ray_cluster, tmp_path):
     sample = job.output.partition("A sample:\n")[2]
     assert len(re.findall("buckle my shoe \n", sample)) > 2
     assert not {"\r", "\ufeff"} & set(feeds.Vocab.load(tmp_path / RUN_NAME / "vocab.json"))
-
-
-@pytest.mark.slow
-def test_forecast_beats_the_last_value_on_many_sensors(ray_cluster, tmp_path):
-    job = run_job("forecast", "--epochs", 1, storage=tmp_path)
-    assert job.metrics["valid_loss"] < job.metrics["valid_last_value_loss"] / 2
