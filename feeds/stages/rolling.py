@@ -25,6 +25,7 @@ from feeds.stages.split import interleaved_error, last_rows_text
 from feeds.stages.timing import Clock, Threshold
 
 MANY_READS = 8  # of each row in an epoch
+FEW_ROWS = 100_000  # are quick to read, however often
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +123,7 @@ class Rolling(NamingStage, PlacedStage):
         placement = self._placed(survey)[1]
         self._warn_of_short_series(survey)
         if survey.interleaving and placement.borrowed is not None:
-            self._warn_of_interleaving(1 + int(placement.borrowed.sum() // survey.chunk_bounds[-1]))
+            self._warn_of_interleaving(int(survey.chunk_bounds[-1]), int(placement.borrowed.sum()))
         return placement
 
     def _placed(self, survey: Survey) -> tuple[Starts, Placement]:
@@ -153,7 +154,7 @@ class Rolling(NamingStage, PlacedStage):
                 )
                 raise DataError(
                     f"{side} leaves {len(train):,} of {len(starts):,} windows for training and "
-                    f"{len(test):,} for testing. Move the cut, make the window smaller{hint}."
+                    f"{len(test):,} for testing. Move the cut or make the window smaller{hint}."
                 )
             dropped["split"] += len(train if side.is_test else test)
             dropped["split_gap"] += len(starts) - len(train) - len(test)
@@ -172,13 +173,13 @@ class Rolling(NamingStage, PlacedStage):
                 f"or {remedy}."
             )
 
-    def _warn_of_interleaving(self, reads: int) -> None:
+    def _warn_of_interleaving(self, rows: int, borrowed: int) -> None:
         if not self.clock:
             warn(
                 f"{self._call}: the series are not stored one after another, so each one's rows "
                 "are joined in storage order. Pass time= to have that order checked."
             )
-        if reads >= MANY_READS:
+        if rows > FEW_ROWS and (reads := 1 + borrowed // rows) >= MANY_READS:
             warn(
                 f"{self._call}: a chunk holds so few steps of each series that an epoch reads each "
                 f"row {reads:,} times or more. Store longer periods in a row group, or sort the "

@@ -13,7 +13,7 @@ import feeds
 from tests.reading import local_ranks, rows, steps, write_parts
 from tests.stages.cutting import cuts, stored
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(have fewer|reads each row)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*have fewer")
 KEYS = ["site", "sensor"]
 LAYOUTS = {"grouped": [*KEYS, "t"], "by day": ["day", *KEYS, "t"], "by time": ["t", *KEYS]}
 
@@ -271,7 +271,8 @@ def test_rows_are_cut_at_a_value(at):
     assert [rows(side, "x") for side in sides] == [[1, 0], [3, 2]]
 
 
-def test_the_user_is_told_of_a_wrong_step_and_of_chunks_that_hold_few_steps(tmp_path):
+def test_the_user_is_told_of_a_wrong_step_and_of_chunks_that_hold_few_steps(tmp_path, monkeypatch):
+    monkeypatch.setattr("feeds.stages.rolling.FEW_ROWS", 100)
     feed = daily(tmp_path, readings([(0, 300)] * 2))
     with pytest.warns(feeds.FeedWarning, match="600 of 600 stretches.*every="):
         assert not made(feed.rolling("x", 2, by=KEYS, time="t", every=2))
