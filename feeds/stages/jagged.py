@@ -22,6 +22,7 @@ from feeds.core.schema import (
     require_unused,
     with_members,
 )
+from feeds.order.arrays import Array
 from feeds.stages.base import RowStage, Spec
 from feeds.stages.naming import NamingStage
 from feeds.stages.pad import as_ragged
@@ -100,6 +101,12 @@ def _lists(column: Column, name: str) -> Ragged:
         narrow = items.inputs[0]
         if np.can_cast(dtype_of(narrow.field.dtype), dtype_of(items.field.dtype)):
             items = narrow
-    if isinstance(items, Dense):
-        return Ragged(Dense(items.values), lists.offsets, lists.picks)
-    return Ragged.of_lengths(Dense(lists.flat().array()), lists.lengths())
+    lists = Ragged(items, lists.offsets, lists.picks)
+    # A shuffle's order is applied here, at once: short lists cost far more to pick a few at a time.
+    return Ragged.of_lengths(Dense(_narrowed(lists.flat().array())), lists.lengths())
+
+
+def _narrowed(ids: Array) -> Array:
+    """Most ids fit in half of an int64, and they are copied several times on their way."""
+    fits = ids.dtype == np.int64 and ids.min(initial=0) >= 0 and ids.max(initial=0) < 2**31
+    return ids.astype(np.int32) if fits else ids

@@ -36,6 +36,11 @@ def test_each_rank_gets_the_lists_of_its_own_rows(rows, cut, size, is_early):
         assert batch["k_values"] == [value for one in own for value in one]
 
 
+def test_large_ids_stay_whole_beside_small_ones():
+    with stored(pa.table({"a": [[1], [2**40], [-1]]}), ([1, 2], 1)) as feed:
+        assert by_every_route(feed.jagged("k", "a").batch(3))[0]["k_values"] == [1, 2**40, -1]
+
+
 def test_hashed_ids_go_into_an_embedding_bag():
     hashed = THREE.select(["a", "b"]).hash(["a", "b"], 50)
     batch, plain = hashed.jagged("k", ["a", "b"]).peek(), hashed.peek()
