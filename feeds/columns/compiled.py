@@ -17,13 +17,15 @@ def kernels_for(rows: int) -> Any:
     if not MIN_ROWS <= rows <= MAX_ROWS:
         return None
     _rows_seen += rows
-    return _loaded() if _rows_seen > ROWS_BEFORE_COMPILING else None
+    kernels = _loaded() if _rows_seen > ROWS_BEFORE_COMPILING else None
+    return kernels if kernels and kernels.can_compile else None
 
 
 @cache
 def _loaded() -> Any:
-    with contextlib.suppress(ImportError):  # a cluster's image may lack numba
+    # numba is an extra, and fails in many ways beside a numpy that it does not know.
+    with contextlib.suppress(Exception):
         from feeds.columns import kernels
 
-        return kernels if kernels.IS_COMPILED else None
+        return kernels
     return None

@@ -14,7 +14,8 @@ from feeds.order.arrays import Array
 CACHE_LINE = 64
 BLOCK_BYTES = 16 << 10  # half of a first-level cache
 MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 32, 128
-IS_COMPILED = not numba.config.DISABLE_JIT
+
+can_compile = not numba.config.DISABLE_JIT  # until it has failed
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 _compile: _Decorator = numba.njit(nogil=True)
@@ -24,6 +25,8 @@ _intrinsic: _Decorator = intrinsic
 def permutation(count: int, bits: np.random.PCG64) -> Array:
     """`np.random.RandomState(bits).permutation(count)`, for a count below 2**31."""
     order, last = np.arange(count, dtype=np.int32), count - 1
+    if not _compiles(_swap_down, order, 0, 0, np.empty(0, "<u4")):
+        return np.random.RandomState(bits).permutation(count)
     while last > 0:
         draws = bits.random_raw(last).astype("<u8", copy=False).view("<u4")  # low halves first
         last = _swap_down(order, last, (1 << last.bit_length()) - 1, draws)
@@ -35,7 +38,21 @@ def scatter_layers(out: Array, destinations: Array, layers: Sequence[Array]) -> 
     addresses = np.array([layer.ctypes.data for layer in layers], np.int64)
     bits = out.view(f"u{out.itemsize}")
     rows = min(max(BLOCK_BYTES // (len(layers) * out.itemsize), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
-    _scatter(bits, destinations, addresses, np.empty((rows, len(layers)), bits.dtype))
+    arguments = (bits, destinations, addresses, np.empty((rows, len(layers)), bits.dtype))
+    if _compiles(_scatter, *arguments):
+        _scatter(*arguments)
+    else:
+        out[destinations] = np.stack(layers, -1)
+
+
+def _compiles(kernel: Any, *arguments: object) -> bool:
+    """For arguments of these types. After a failure, `compiled` offers no kernel again."""
+    global can_compile
+    try:
+        kernel.compile(tuple(map(numba.typeof, arguments)))
+    except Exception:
+        can_compile = False
+    return can_compile
 
 
 @_compile

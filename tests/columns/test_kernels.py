@@ -66,3 +66,11 @@ def test_without_numba_numpy_does_the_work(eager, monkeypatch):
     monkeypatch.setitem(sys.modules, "numba", None)
     assert compiled.kernels_for(1) is None
     assert stacks() == eager
+
+
+@pytest.mark.parametrize("kernel", ["_swap_down", "_scatter"])
+def test_where_compiling_fails_numpy_does_the_work(eager, monkeypatch, kernel):
+    monkeypatch.setattr(kernels, kernel, kernels._compile(lambda *arguments: object()))
+    monkeypatch.setattr(kernels, "can_compile", True)
+    assert stacks() == eager
+    assert compiled.kernels_for(1) is None
