@@ -1,27 +1,27 @@
-"""Converts Parquet to TileDB, or TileDB to Parquet, on Ray Data. The rows keep their order."""
+"""Converts whatever feeds reads to TileDB or Parquet, on Ray Data. The rows keep their order."""
 
 import argparse
 import time
 
 import common
-import feeds
+from feeds.cli.targets import open_stored
 
 
 def parse_args() -> argparse.Namespace:
     flags = argparse.ArgumentParser(description=__doc__)
     add = flags.add_argument
-    add("source", type=common.location, help="Parquet files or a TileDB array: a path or gs:// URI")
+    add("source", type=common.location, help="Parquet, JSON lines, CSV, Delta, Iceberg or TileDB")
     add("target", type=common.location, help="the array or folder to make")
     add("--to", choices=["tiledb", "parquet"], default="tiledb", help="its format (%(default)s)")
     add("--columns", nargs="+", metavar="COLUMN", help="to copy (all)")
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="as for feeds inspect")
     add("--overwrite", action="store_true", help="replace the target if it exists")
     return flags.parse_args()
 
 
 def main() -> None:
     args = parse_args()
-    read = feeds.read_tiledb if args.to == "parquet" else feeds.read_parquet
-    rows = read(args.source, columns=args.columns)
+    rows = open_stored(args.source, args.option, columns=args.columns)
     common.connect()
     began = time.perf_counter()
     if args.to == "parquet":

@@ -33,23 +33,17 @@ def read_parquet(
     sort_paths: bool = True,
     partition_types: Mapping[str, Any] | None = None,
 ) -> Feed:
-    """A feed of files, folders or globs, local or gs://, in path order with numbers as numbers.
+    """A feed of files, folders or globs, local or remote, in path order with numbers as numbers.
 
     It reads every footer now, and no rows. `filter` is a pyarrow expression; folders and row groups
-    that it rules out are never read. `storage_options` go to gcsfs. `on_bad_file="skip"` leaves out
+    that it rules out are never read. `storage_options` go to fsspec. `on_bad_file="skip"` omits
     files whose footer is unreadable. `snapshot` is a file that keeps the list of files, so that a
     restarted job resumes although the folder has grown. `cache` is a folder on each node for up to
-    `cache_bytes` of what comes from GCS. `sort_paths=False` keeps a list's order and its repeats.
+    `cache_bytes` of what is fetched. `sort_paths=False` keeps a list's order and its repeats.
     `partition_types` gives key=value folders their types, as in `{"month": "int32"}`.
     """
     one_of("on_bad_file", on_bad_file, ("raise", "skip"))
-    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
-    given: list[Any] = list(paths) if is_many else [paths]  # type: ignore[arg-type]
-    if not given:
-        raise RecipeError("read_parquet needs a path, and was given an empty list.")
-    places = [full_path(path, "read_parquet") for path in given]
-    if isinstance(paths, set | frozenset):  # its order differs from process to process
-        places.sort(key=natural_order)
+    places = full_paths(paths, "read_parquet")
     options = ParquetOptions(
         columns=None if columns is None else column_names(columns, "read_parquet"),
         filter=as_expression(filter),
@@ -63,9 +57,25 @@ def read_parquet(
         Stores(storage_options, _cache(cache, whole_number("cache_bytes", cache_bytes))),
         options,
     )
+    return feed_of(source)
+
+
+def feed_of(source: ParquetSource) -> Feed:
     for text in source.warnings():
-        warnings.warn(text, FeedWarning, stacklevel=2)
+        warnings.warn(text, FeedWarning, stacklevel=3)
     return Feed(Recipe(source))
+
+
+def full_paths(paths: object, call: str) -> list[str]:
+    """The `paths` argument of `call`, which is one path or several."""
+    is_many = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    given: list[Any] = list(paths) if is_many else [paths]  # type: ignore[call-overload]
+    if not given:
+        raise RecipeError(f"{call} needs a path, and was given an empty list.")
+    places = [full_path(path, call) for path in given]
+    if isinstance(paths, set | frozenset):  # its order differs from process to process
+        places.sort(key=natural_order)
+    return places
 
 
 def _cache(folder: Path | None, most: int) -> DiskCache | None:

@@ -21,19 +21,24 @@ app = typer.Typer(
 Target = Annotated[
     str,
     typer.Argument(
-        metavar="TARGET", help="A Parquet path, a TileDB URI, or file.py:name of a feed."
+        metavar="TARGET",
+        help="Parquet, JSON lines, CSV, Delta, Iceberg or TileDB; or file.py:name of a feed.",
     ),
 ]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--option", metavar="KEY=VALUE", help="For gcsfs or TileDB. May be repeated."),
+    typer.Option(
+        "--option",
+        metavar="KEY=VALUE",
+        help="For the reader or its storage, such as format=csv. May be repeated.",
+    ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
 def inspect(target: Target, settings: Settings = None, as_json: AsJson = False) -> None:
-    """Rows, chunks and columns, and what is odd about how they are stored. It reads no rows."""
+    """Rows, chunks and columns, and what is odd about how they are stored."""
     from feeds.cli import inspecting, targets
 
     with _plain_errors(as_json):

@@ -8,32 +8,63 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 import feeds
 from feeds.api.feed import Feed
-from feeds.core.errors import FeedError, FeedWarning, RecipeError, nearest_names
+from feeds.core.errors import FeedError, FeedWarning, RecipeError, nearest_names, one_of
+from feeds.formats.parquet.patterns import is_hidden
 from feeds.formats.source import ListedSource
+from feeds.formats.text import csv
+from feeds.formats.text.listing import has_ending
 from feeds.storage.places import Stores, full_path, joined
 
-TILEDB_FOLDERS = ("__schema", "__group")
-TILEDB_FILES = ("__array_schema.tdb", "__tiledb_group.tdb")
+TEXT_ARGUMENTS = ("types", "encoding", "compression")
+FORMATS = {  # with the arguments that --option may give
+    "parquet": (),
+    "tiledb": (),
+    "jsonl": TEXT_ARGUMENTS,
+    "csv": (*TEXT_ARGUMENTS, *csv.OPTIONS),
+    "delta": ("version", "log_options"),
+    "iceberg": ("snapshot_id",),
+}
+FOLDERS = {"tiledb": ("__schema", "__group"), "delta": ("_delta_log",)}
+FILES = {
+    "tiledb": ("__array_schema.tdb", "__tiledb_group.tdb"),
+    "iceberg": ("metadata/version-hint.text",),
+}
+ENDINGS = [
+    ("parquet", (".parquet", ".parq", ".pq", ".pqt")),
+    ("jsonl", (".jsonl", ".ndjson")),
+    ("csv", (".csv", ".tsv")),
+]
 
 
 def open_target(target: str, settings: Sequence[str], *, batchable: bool = False) -> Feed:
     """With `batchable`, stored data loses what a batch cannot hold, which is said in a warning."""
     if script := re.fullmatch(r"(.+\.py)(?::(.*))?", target, re.DOTALL):
         return _from_script(script[1], script[2])
-    options = dict(map(_setting, settings))
-    for_tiledb = {key: value for key, value in options.items() if "." in key}
-    for_gcsfs = {key: _typed(value) for key, value in options.items() if "." not in key}
-    if _is_tiledb(target, for_gcsfs, bool(for_tiledb)):
-        feed = feeds.read_tiledb(target, config=for_tiledb)
-    else:
-        feed = feeds.read_parquet(target, storage_options=for_gcsfs)
+    feed = open_stored(target, settings)
     return _batchable(feed) if batchable else feed
+
+
+def open_stored(target: str, settings: Sequence[str], **more: Any) -> Feed:
+    """The KEY=VALUE `settings` are `format`, the reader's own arguments, and those of storage."""
+    given = dict(map(_setting, settings))
+    for_tiledb = {key: value for key, value in given.items() if "." in key}
+    options = {key: _typed(value) for key, value in given.items() if "." not in key} | more
+    name = options.pop("format", None) or _format(target, options, bool(for_tiledb))
+    one_of("format", name, FORMATS)
+    own = {key: options.pop(key) for key in ("columns", *FORMATS[name]) if key in options}
+    if name == "tiledb":
+        return feeds.read_tiledb(target, config=for_tiledb, **own)
+    if name == "csv" and has_ending(target, ".tsv"):
+        own.setdefault("delimiter", "\t")
+    feed: Feed = getattr(feeds, f"read_{name}")(target, storage_options=options, **own)
+    return feed
 
 
 def _setting(text: str) -> tuple[str, str]:
@@ -50,14 +81,28 @@ def _typed(value: str) -> Any:
         return value
 
 
-def _is_tiledb(target: str, options: dict[str, Any], has_tiledb_settings: bool) -> bool:
+def _format(target: str, options: dict[str, Any], has_tiledb_settings: bool) -> str:
+    """By names alone: the target's ending, or what lies in its folder."""
     if has_tiledb_settings or target.startswith("tiledb://"):
-        return True
-    path = full_path(target, "TARGET")
-    store = Stores(options)[path]
-    return any(store.has_folder(joined(path, name)) for name in TILEDB_FOLDERS) or any(
-        store.stat(joined(path, name)).result() for name in TILEDB_FILES
-    )
+        return "tiledb"
+    path, arguments = full_path(target, "TARGET"), {"columns"}.union(*FORMATS.values())
+    store = Stores({key: value for key, value in options.items() if key not in arguments})[path]
+    if path.endswith(".metadata.json"):
+        return "iceberg"
+    for name, marks in FOLDERS.items():
+        if any(store.has_folder(joined(path, mark)) for mark in marks):
+            return name
+    for name, marks in FILES.items():
+        if any(store.stat(joined(path, mark)).result() for mark in marks):
+            return name
+    names = [path]
+    if store.has_folder(path):
+        inside = (file.path.removeprefix(path) for file in islice(store.walk(path), 1000))
+        names = [name for name in inside if not any(map(is_hidden, name.split("/")))]
+    for name, endings in ENDINGS:
+        if any(has_ending(one, *endings) for one in names):
+            return name
+    return "jsonl" if names and all(has_ending(one, ".json") for one in names) else "parquet"
 
 
 def _batchable(feed: Feed) -> Feed:

@@ -77,3 +77,10 @@ def one_of(what: str, value: object, choices: Iterable[object]) -> None:
     allowed = tuple(choices)
     if value not in allowed:
         raise RecipeError(f"{what} must be one of {', '.join(map(repr, allowed))}, not {value!r}.")
+
+
+def missing_extra(user: str, package: str, extra: str) -> RecipeError:
+    return RecipeError(
+        f"{user} needs the package {package}. Install it on every node with: pip install "
+        f"'ray-feeds[{extra}]'"
+    )

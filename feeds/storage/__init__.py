@@ -1,1 +1,1 @@
-"""Files and their bytes, on a local disk or on GCS."""
+"""Files and their bytes, on a local disk, on GCS, or wherever fsspec reaches."""

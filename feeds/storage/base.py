@@ -13,9 +13,9 @@ Range = tuple[int, int]  # start, stop
 class File(NamedTuple):
     """One version of a file."""
 
-    path: str  # absolute, or gs://bucket/name
+    path: str  # absolute, or a URL
     size: int
-    version: int  # the generation, or the time of the last change
+    version: int  # the generation, the time of the last change, or a digest of the store's tag
 
 
 class AccessError(DataError):

@@ -18,12 +18,12 @@ _URL = re.compile(rf"(?:([a-z][\w+.-]*)://|({_KNOWN_SCHEMES}):/)(.*)", re.DOTALL
 
 
 def full_path(given: object, call: str, *, any_scheme: bool = False) -> str:
-    """An absolute path or a gs:// URL, with no slash at the end. Every place is parsed here.
+    """An absolute path or a URL, with no slash at the end. Every place is parsed here.
 
-    With `any_scheme`, other URLs pass too, for a library that has its own way to reach them.
+    `any_scheme` is for a library that has its own way to reach a URL, and may want a login in it.
     """
     if not isinstance(given, str | os.PathLike) or not (path := os.fsdecode(given)):
-        raise RecipeError(f"{call} takes a path or a gs:// URL, not {given!r}.")
+        raise RecipeError(f"{call} takes a path or a URL, not {given!r}.")
     url = _URL.fullmatch(path)
     scheme, rest = ((url[1] or url[2]).lower(), url[3]) if url else ("", path)
     if url and scheme == "file":
@@ -39,9 +39,12 @@ def full_path(given: object, call: str, *, any_scheme: bool = False) -> str:
         if not re.fullmatch(r"[\w.-]+", bucket.rpartition("@")[2] if any_scheme else bucket):
             raise RecipeError(f"{call}: a URL begins with a bucket's name, as in gs://bucket/data.")
         return GS + rest.rstrip("/")
-    if not any_scheme:
-        # The rest of the URL is left out, as it may be signed.
-        raise RecipeError(f"{call} takes local paths and gs:// URLs, not {scheme}:// ones.")
+    is_signed = scheme in ("http", "https") and "?" in rest
+    if not any_scheme and (is_signed or re.match(r"[^/]*:[^/]*@", rest)):
+        # Paths show in errors and logs.
+        raise RecipeError(
+            f"{call} takes no password or query in a {scheme}:// URL. Pass them in storage_options."
+        )
     return f"{scheme}://{rest.rstrip('/')}"
 
 
@@ -69,20 +72,28 @@ def parent(path: str) -> str:
 
 
 class Stores:
-    """Finds the store for a path. gcsfs is loaded only for a gs:// one."""
+    """Finds the store for a path. A store's library is loaded only when a path needs it."""
 
     def __init__(self, options: Mapping[str, Any] | None, cache: DiskCache | None = None) -> None:
         if options is not None and not isinstance(options, Mapping):
             raise RecipeError(f"storage_options must be a dict, not {type(options).__name__}.")
         self._options, self._cache = dict(options or {}), cache
         self._local = LocalStore()
-        self._remote: Store | None = None
+        self._remote: dict[str, Store] = {}
 
     def __getitem__(self, path: str) -> Store:
-        if not is_url(path):
+        if path.startswith("/") or not is_url(path):
             return self._local
-        if self._remote is None:
+        root = GS if path.startswith(GS) else split(path)[0]
+        if root not in self._remote:
+            self._remote[root] = self._connect(root)
+        return self._remote[root]
+
+    def _connect(self, root: str) -> Store:
+        if root == GS:
             from feeds.storage.gcs import GcsStore
 
-            self._remote = GcsStore(self._options, self._cache)
-        return self._remote
+            return GcsStore(self._options, self._cache)
+        from feeds.storage.fsspec_store import FsspecStore
+
+        return FsspecStore(root, self._options, self._cache)

@@ -36,10 +36,8 @@ def test_a_place_is_parsed(given, meant, monkeypatch):
 
 
 @pytest.mark.parametrize("given", ["s3://b/x/", "S3://b/x", Path("s3://b/x")])
-def test_another_scheme_is_refused_or_passed_on_and_never_a_local_folder(given):
-    with pytest.raises(RecipeError, match="not s3:// ones"):
-        full_path(given, "call")
-    assert full_path(given, "call", any_scheme=True) == "s3://b/x"
+def test_another_scheme_is_never_a_local_folder(given):
+    assert full_path(given, "call") == full_path(given, "call", any_scheme=True) == "s3://b/x"
     assert parent("s3://b/x") == "s3://b"
 
 
@@ -52,3 +50,10 @@ def test_pyarrows_own_form_of_a_gcs_url_is_passed_on():
 def test_what_is_no_place_is_refused(given):
     with pytest.raises(RecipeError, match=r"^call"):
         full_path(given, "call", any_scheme=True)
+
+
+@pytest.mark.parametrize("url", ["https://host/a?signature=secret", "ftp://me:secret@host/a"])
+def test_a_url_with_a_secret_is_refused_and_not_shown(url):
+    with pytest.raises(RecipeError, match="Pass them in storage_options") as caught:
+        full_path(url, "call")
+    assert "secret" not in str(caught.value)

@@ -11,7 +11,7 @@ from fsspec.utils import glob_translate
 
 from feeds.core.errors import DataError
 from feeds.formats.parquet import patterns
-from feeds.formats.parquet.listing import _common_folder, _root_and_pattern
+from feeds.formats.parquet.listing import _common_folder, root_and_pattern
 from feeds.order.arrays import Array
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, Store
@@ -43,7 +43,7 @@ def list_files(places: Sequence[str], stores: Stores) -> Listed:
             found[place] = file
             roots.add(parent(place))
             continue
-        root, pattern = _root_and_pattern(stores[place], place)
+        root, pattern = root_and_pattern(stores[place], place)
         if not (files := {file.path: file for file in _under(stores[place], root, pattern)}):
             raise DataError(
                 f"No file {'matches' if pattern else 'is at or under'} {place}. Check its "

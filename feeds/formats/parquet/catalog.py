@@ -21,6 +21,7 @@ from feeds.formats.parquet.filters import RowFilter, bind
 from feeds.formats.parquet.footer import FORMAT_ERRORS, BadFile, Footer, one_line, read_footers
 from feeds.formats.parquet.listing import Listing
 from feeds.formats.parquet.partitions import Partitions, Values, find_partitions, typed
+from feeds.formats.parquet.table_columns import TableColumns
 from feeds.order.arrays import Array
 from feeds.storage.base import File, Range
 from feeds.storage.places import Stores
@@ -45,10 +46,12 @@ class CatalogFile(NamedTuple):
 class ParquetOptions:
     columns: tuple[str, ...] | None
     filter: pc.Expression | None
-    skips_bad_files: bool
-    sort_paths: bool
-    partition_types: Mapping[str, pa.DataType]
-    snapshot: str | None
+    skips_bad_files: bool = False
+    sort_paths: bool = True
+    partition_types: Mapping[str, pa.DataType] = field(default_factory=dict)
+    snapshot: str | None = None
+    call: str = "read_parquet"
+    table: TableColumns | None = None  # of the Delta Lake or Iceberg table that the files are of
 
 
 @dataclass
@@ -68,16 +71,20 @@ class Catalog:
 
 
 def build_catalog(
-    listing: Listing, stores: Stores, options: ParquetOptions, skipped: set[str]
+    listing: Listing,
+    stores: Stores,
+    options: ParquetOptions,
+    skipped: set[str],
+    partitions: Partitions | None = None,
 ) -> Catalog:
     """`skipped` are the paths that an earlier opening found bad; they may be whole by now."""
-    partitions = find_partitions(listing, stores, options.partition_types)
+    partitions = partitions or find_partitions(listing, stores, options.partition_types)
     files = [file for file in listing.files if file.path not in skipped]
     keys = list(partitions.types)
     while True:
         kept = files
         if options.filter is not None and keys:
-            kept = _in_matching_folders(files, stores, options.filter, partitions, keys)
+            kept = _in_matching_folders(files, stores, options, partitions, keys)
         # With no folder left, a file still has to tell the columns.
         sample = [] if kept else [footer.file for footer in _first_footer(files, stores)]
         builder = _CatalogBuilder(listing, options, partitions, len(kept or sample))
@@ -115,6 +122,8 @@ class _CatalogBuilder:
         with closing(read_footers(files, stores)) as footers:
             for footer in footers:
                 bad = footer if isinstance(footer, BadFile) else self._add(footer)
+                if bad and self._options.table:
+                    raise DataError(f"{bad} Restore it, or read another version of the table.")
                 if bad and not bad.is_parquet and bad.path in self._listing.unsure:
                     catalog.foreign.append(bad.path)
                 elif bad and self._options.skips_bad_files:
@@ -131,9 +140,10 @@ class _CatalogBuilder:
             others = [*map(str, catalog.bad), *(f"{path} is not one." for path in catalog.foreign)]
             where = self._listing.root or "the paths given"
             raise DataError(f"There is no readable Parquet file in {where}. {' '.join(others[:3])}")
-        catalog.columns = unite([family.example for family in self._families.values()])
+        examples = [family.example for family in self._families.values()]
+        catalog.columns = unite([*_declared(self._options), *examples])
         catalog.chunks = np.concatenate(self._chunks)
-        keys = {name for name, column in catalog.columns.items() if column.is_folder_key}
+        keys = self._partitions.types.keys() - self.stored_names()
         used = (catalog.files[number].partition for number in np.unique(catalog.chunks[:, 0]))
         catalog.sorted_columns = self._ranges.sorted_columns(used, keys)
         catalog.warnings += [
@@ -148,7 +158,10 @@ class _CatalogBuilder:
             )
         if self._options.filter is not None:
             catalog.row_filter = bind(
-                self._options.filter, catalog.columns, self._partitions.other_type
+                self._options.filter,
+                catalog.columns,
+                self._partitions.other_type,
+                self._options.call,
             )
             # Folders alone decide a filter that reads no stored column.
             paths = catalog.row_filter.paths.keys()
@@ -169,6 +182,7 @@ class _CatalogBuilder:
 
     def _add(self, footer: Footer) -> BadFile | None:
         catalog, partition = self._catalog, self._partitions.values[footer.file.path]
+        footer = table.renamed(footer) if (table := self._options.table) else footer
         key = (footer.schema, tuple(partition))
         family = self._families.get(key) or FileFamily(
             footer, self._partitions, self._options.columns, self._options.filter
@@ -222,18 +236,24 @@ def _one_range(ranges: list[Range]) -> Range:
 def _in_matching_folders(
     files: list[File],
     stores: Stores,
-    expression: pc.Expression,
+    options: ParquetOptions,
     partitions: Partitions,
     keys: list[str],
 ) -> list[File]:
-    for columns in _guessed_columns(files, stores, {key: partitions.types[key] for key in keys}):
+    guesses = _guessed_columns(files, stores, {key: partitions.types[key] for key in keys})
+    for columns in [unite(_declared(options))] if options.table else guesses:
         with suppress(FeedError):
-            row_filter = bind(expression, columns, partitions.other_type)
+            row_filter = bind(options.filter, columns, partitions.other_type)
             folders = {id(values): values for values in partitions.values.values()}
             known = [pruning.folder_cases(row_filter, v, keys) for v in folders.values()]
             possible = dict(zip(folders, pruning.may_match(row_filter, known), strict=True))
             return [file for file in files if possible[id(partitions.values[file.path])]]
     return files
+
+
+def _declared(options: ParquetOptions) -> list[FileExample]:
+    """A table's own schema, which has the columns that no file holds yet."""
+    return [FileExample(options.table.as_file(), {}, "its schema")] if options.table else []
 
 
 def _guessed_columns(

@@ -93,7 +93,9 @@ def is_chosen(name: str, path: Sequence[str], chosen: Sequence[str] | None) -> b
     return any(".".join(path[:end]) in chosen for end in range(1, len(path) + 1))
 
 
-def chosen_schema(columns: dict[str, UnitedColumn], chosen: Sequence[str] | None) -> Schema:
+def chosen_schema(
+    columns: dict[str, UnitedColumn], chosen: Sequence[str] | None, call: str = "read_parquet"
+) -> Schema:
     """In the order of `chosen`, where a struct's name stands for its fields."""
     fields = {
         name: Field("", problem=column.problem)
@@ -109,7 +111,7 @@ def chosen_schema(columns: dict[str, UnitedColumn], chosen: Sequence[str] | None
             names = [wanted]
         else:
             names = [n for n, column in columns.items() if is_chosen(n, column.path, [wanted])]
-        require_columns(fields, names or [wanted], "read_parquet")
+        require_columns(fields, names or [wanted], call)
         schema |= {name: fields[name] for name in names}
     for found in schema.values():
         if found.problem:

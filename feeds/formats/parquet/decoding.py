@@ -17,6 +17,7 @@ from feeds.formats.parquet.filters import RowFilter
 from feeds.formats.parquet.footer import one_line
 from feeds.formats.parquet.partitions import typed
 from feeds.formats.parquet.spelling import spelled
+from feeds.formats.parquet.table_columns import TableColumns
 from feeds.formats.parquet.widening import widened
 from feeds.order.arrays import Array
 
@@ -27,13 +28,14 @@ class WantedColumns:
     kinds: Mapping[str, pa.DataType]  # of those, and of the columns that only the filter reads
     row_filter: RowFilter | None
     nesting: dict[str, tuple[str, ...]]  # of the fields of structs and maps, as in Field
+    table: TableColumns | None = None
 
 
 class Decoder:
     """Decides once per schema what each column needs, so that most need nothing per file."""
 
     def __init__(self, schema: FileSchema, wanted: WantedColumns) -> None:
-        self._wanted = wanted
+        self._wanted, self._new_names = wanted, schema.new_names
         leaves = {name: leaf for name, leaf in schema.leaves.items() if name in wanted.kinds}
         filtered = wanted.row_filter.kinds if wanted.row_filter else {}
         self.filters = wanted.row_filter is not None
@@ -65,6 +67,8 @@ class Decoder:
         """The rows that the filter keeps, and their numbers if there is a filter."""
         wanted, path = self._wanted, entry.file.path
         arrays = dict(() if table is None else self._leaves(table)) | indexes
+        if (names := self._new_names) is not None:
+            arrays = {names[name]: values for name, values in arrays.items() if name in names}
         for name in self._taken_apart:
             warn_of_sparse_values(name, arrays[f"{name}.type"], f"{name}.indices" in wanted.names)
         try:

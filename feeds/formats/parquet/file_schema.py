@@ -34,6 +34,7 @@ class FileSchema:
     repeated_names: frozenset[str]
     cell_bytes: list[int]  # of a decoded value of each Parquet column; 0 for text
     wholes: list[range]  # Parquet columns that Arrow can only read together
+    new_names: dict[str, str] | None = None  # of the leaves, by their stored names; in a table
 
     @cached_property
     def times(self) -> dict[int, str]:

@@ -58,7 +58,7 @@ class RowFilter:
         return {name: pa.nulls(0, kind) for name, kind in self.kinds.items()}
 
 
-def as_expression(given: object) -> pc.Expression | None:
+def as_expression(given: object, call: str = "read_parquet") -> pc.Expression | None:
     """`filter=`, checked. A list of no conditions keeps every row."""
     if given is None or (isinstance(given, list | tuple) and given in ([], (), [[]])):
         return None
@@ -68,7 +68,7 @@ def as_expression(given: object) -> pc.Expression | None:
             tree_of(expression)
             return expression
     raise RecipeError(
-        f"read_parquet: filter must be a pyarrow expression such as pc.field('year') >= 2020, or a "
+        f"{call}: filter must be a pyarrow expression such as pc.field('year') >= 2020, or a "
         f"list such as [('year', '>=', 2020)], not {given!r}."
     )
 
@@ -85,12 +85,13 @@ def bind(
     expression: pc.Expression,
     columns: Mapping[str, UnitedColumn],
     other_type: Callable[[str], pa.DataType | None],
+    call: str = "read_parquet",
 ) -> RowFilter:
     """The filter over these columns. It may see a folder's key in `other_type(key)`."""
     nodes = nodes_of(tree_of(expression))
     paths: dict[str, list[FieldPath]] = {}
     for name, spellings in filtered_columns(expression).items():
-        paths |= _columns_behind(name, spellings, columns, nodes)
+        paths |= _columns_behind(name, spellings, columns, nodes, call)
     kinds = {name: columns[name].kind for name in paths}
     others = {n: k for n in paths if columns[n].is_folder_key and (k := other_type(n)) is not None}
     # Literals decide first: `isin` would cast its values to the key's type, and match nothing.
@@ -115,27 +116,29 @@ def bind(
         for name in paths
         if columns[name].is_folder_key and kinds[name] == TEXT
     )
-    raise RecipeError(
-        f"read_parquet: cannot apply filter={spelled(expression)}: {failures[0]}.{keys}"
-    )
+    raise RecipeError(f"{call}: cannot apply filter={spelled(expression)}: {failures[0]}.{keys}")
 
 
 def _columns_behind(
-    name: str, spellings: list[FieldPath], columns: Mapping[str, UnitedColumn], nodes: list[Node]
+    name: str,
+    spellings: list[FieldPath],
+    columns: Mapping[str, UnitedColumn],
+    nodes: list[Node],
+    call: str,
 ) -> dict[str, list[FieldPath]]:
     """The column of this name, or the fields of the struct."""
     inner = {n: [c.path] for n, c in columns.items() if c.path[: len(spellings[0])] == spellings[0]}
     found = {name: spellings} if name in columns else inner
     if not found:
         raise RecipeError(
-            f"read_parquet: filter names column {name!r}, which does not exist. "
+            f"{call}: filter names column {name!r}, which does not exist. "
             f"{nearest_names(name, columns)}"
         )
     if name in columns:
         if problem := columns[name].problem:
             raise DataError(problem)
-    elif any(call.function != "struct_field" for call in _calls_on(name, nodes)):
-        raise RecipeError(f"read_parquet: filter tests the struct {name!r}. Test a field of it.")
+    elif any(one.function != "struct_field" for one in _calls_on(name, nodes)):
+        raise RecipeError(f"{call}: filter tests the struct {name!r}. Test a field of it.")
     return {n: paths for n, paths in found.items() if not columns[n].problem}
 
 

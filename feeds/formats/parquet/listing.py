@@ -43,7 +43,7 @@ def list_files(
             named.add(path)
             roots.append(parent(path))
         else:
-            root, pattern = _root_and_pattern(stores[path], path)
+            root, pattern = root_and_pattern(stores[path], path)
             listed = walk(stores[path], root, pattern)
             found[path] = _chosen(stores[path], path, root, pattern, listed, for_snapshot)
             logs |= table_logs.logs_among(root, listed)
@@ -148,7 +148,7 @@ def _real_paths(paths: Iterable[str]) -> tuple[dict[str, str], set[str]]:
     return real, links
 
 
-def _root_and_pattern(store: Store, path: str) -> tuple[str, list[str]]:
+def root_and_pattern(store: Store, path: str) -> tuple[str, list[str]]:
     """A folder whose name looks like a pattern, such as `run[1]`, is taken as it is."""
     root, names = split(path)
     for depth, name in enumerate(names):

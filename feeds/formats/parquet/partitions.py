@@ -116,17 +116,23 @@ def find_partitions(
     return Partitions(types | dict(declared), by_path, warnings)
 
 
+def arrow_type(given: Any) -> pa.DataType | None:
+    """For a name, or a Python, numpy or Arrow type; None if it is no type."""
+    with suppress(TypeError, ValueError, pa.ArrowException):
+        if isinstance(given, pa.DataType) or given is None:
+            return given
+        if given in _NAMED_TYPES:
+            return _NAMED_TYPES[given]
+        if isinstance(given, str):
+            return pa.type_for_alias(given)
+        return pa.from_numpy_dtype(np.dtype(given))
+    return None
+
+
 def _declared_type(key: str, given: Any) -> pa.DataType:
     with suppress(TypeError, ValueError, pa.ArrowException):
-        if isinstance(given, pa.DataType):
-            kind = given
-        elif given in _NAMED_TYPES:
-            kind = _NAMED_TYPES[given]
-        elif isinstance(given, str):
-            kind = pa.type_for_alias(given)
-        else:
-            kind = pa.from_numpy_dtype(np.dtype(given)) if given is not None else pa.null()
-        if (plain := plain_type(kind)) is not None and not pa.types.is_nested(plain):
+        plain = None if (kind := arrow_type(given)) is None else plain_type(kind)
+        if plain is not None and not pa.types.is_nested(plain):
             typed([None], plain)
             return plain
     raise RecipeError(

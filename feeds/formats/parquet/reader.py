@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from feeds.formats.parquet.footer import (
 )
 from feeds.formats.parquet.footer_cache import FOOTERS
 from feeds.formats.parquet.int96 import warn_of_nanoseconds
+from feeds.formats.parquet.table_columns import TableColumns
 from feeds.storage.ahead import made_ahead
 from feeds.storage.base import Opened
 from feeds.storage.places import Stores
@@ -51,20 +52,24 @@ class _PendingFile:
     """A file whose footer is on its way."""
 
     def __init__(
-        self, entry: CatalogFile, stores: Stores, decoder_for: Callable[[FileSchema], Decoder]
+        self,
+        entry: CatalogFile,
+        stores: Stores,
+        decoder_for: Callable[[FileSchema], Decoder],
+        table: TableColumns | None,
     ) -> None:
-        self.entry, self._decoder_for = entry, decoder_for
+        self.entry, self._decoder_for, self._table = entry, decoder_for, table
         file = entry.file
         start = file.size - entry.footer_length
         self._found: Footer | Future[Any] = FOOTERS.get(entry) or stores[file.path].fetch(
             file, start, file.size, keep=True
         )
 
-    @property
+    @cached_property
     def footer(self) -> Footer:
         if isinstance(self._found, Future):
             self._found = FOOTERS.add(self.entry, self._found.result())
-        return self._found
+        return self._table.renamed(self._found) if self._table else self._found
 
     @property
     def decoder(self) -> Decoder:
@@ -141,8 +146,8 @@ class RowGroupReader:
     def _reads(self) -> Iterator[_FileRead]:
         decoder_for = cache(lambda schema: Decoder(schema, self.wanted))
         runs = (
-            (_PendingFile(self.files[number], self.stores, decoder_for), list(run))
-            for number, run in groupby(enumerate(self.spans), lambda pair: pair[1].file)
+            (_PendingFile(self.files[n], self.stores, decoder_for, self.wanted.table), list(run))
+            for n, run in groupby(enumerate(self.spans), lambda pair: pair[1].file)
         )
         for file, run in made_ahead(runs):
             read = None

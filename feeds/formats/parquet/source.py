@@ -27,8 +27,8 @@ from feeds.storage.places import Stores
 class ParquetSource(ListedSource):
     def __init__(self, paths: Sequence[str], stores: Stores, options: ParquetOptions) -> None:
         self._stores, self._options, snapshot = stores, options, options.snapshot
-        self._catalog, self._newer_files = _open(paths, stores, options)
-        self.schema = chosen_schema(self._catalog.columns, options.columns)
+        self._catalog, self._newer_files = self._open(paths)
+        self.schema = chosen_schema(self._catalog.columns, options.columns, options.call)
         self.manifest = _manifest(self._catalog)
         shown = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
         choices = [] if options.filter is None else [f"filter={spelled(options.filter)}"]
@@ -42,6 +42,9 @@ class ParquetSource(ListedSource):
             else f"If files were added to {shown}, pass snapshot= to read_parquet from the first "
             "run on, so that every run sees the same files."
         )
+
+    def _open(self, paths: Sequence[str]) -> tuple[Catalog, int]:
+        return _open(paths, self._stores, self._options)
 
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
         catalog = self._catalog
@@ -59,7 +62,9 @@ class ParquetSource(ListedSource):
             )
         kinds = {name: catalog.columns[name].kind for name in needed}
         nesting = {name: marks for name in columns if (marks := catalog.columns[name].nesting)}
-        wanted = WantedColumns(tuple(columns), kinds, catalog.row_filter, nesting)
+        wanted = WantedColumns(
+            tuple(columns), kinds, catalog.row_filter, nesting, self._options.table
+        )
         return RowGroupReader(
             [catalog.files[file] for file in places], groups, wanted, self._stores
         )
@@ -105,6 +110,7 @@ class ParquetSource(ListedSource):
         for entry, footer in zip(catalog.files, footers, strict=True):
             if isinstance(footer, BadFile):
                 raise DataError(str(footer))
+            footer = table.renamed(footer) if (table := self._options.table) else footer
             for name in list(counts):
                 nulls = _nulls(footer, name, entry.partition.get(name) is None)
                 if nulls is None:

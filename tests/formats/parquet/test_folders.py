@@ -164,7 +164,7 @@ def test_links_are_followed_and_a_broken_one_is_an_error(tmp_path):
         ({"paths": []}, "empty list"),
         ({"paths": ""}, "takes a path"),
         ({"paths": 3}, "takes a path"),
-        ({"paths": "s3://bucket/data"}, "not s3://"),
+        ({"paths": "nothing://bucket/data"}, "no nothing://"),
         ({"paths": "gs://"}, "bucket's name"),
         ({"on_bad_file": "ignore"}, "on_bad_file must be one of"),
         ({"filter": "x > 1"}, "must be a pyarrow expression"),

@@ -1,0 +1,1 @@
+"""Delta Lake and Iceberg tables: their libraries name the live files, and ours reads them."""

@@ -1,0 +1,1 @@
+"""JSON lines and CSV, on pyarrow's parsers."""
