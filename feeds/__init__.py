@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from feeds.api.memory import from_columns, from_source
     from feeds.api.mix import mix
     from feeds.api.parquet import read_parquet
+    from feeds.api.tables import read_delta, read_iceberg
+    from feeds.api.text import read_csv, read_jsonl
     from feeds.api.tiledb import read_tiledb
     from feeds.api.windows import read_tiledb_windows
     from feeds.core.schema import Field
@@ -58,7 +60,11 @@ __all__ = [
     "from_columns",
     "from_source",
     "mix",
+    "read_csv",
+    "read_delta",
     "read_files",
+    "read_iceberg",
+    "read_jsonl",
     "read_parquet",
     "read_tiledb",
     "read_tiledb_windows",
@@ -84,7 +90,11 @@ _HOMES = {
     "from_columns": "api.memory",
     "from_source": "api.memory",
     "mix": "api.mix",
+    "read_csv": "api.text",
+    "read_delta": "api.tables",
     "read_files": "api.files",
+    "read_iceberg": "api.tables",
+    "read_jsonl": "api.text",
     "read_parquet": "api.parquet",
     "read_tiledb": "api.tiledb",
     "read_tiledb_windows": "api.windows",

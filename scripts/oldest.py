@@ -1,0 +1,38 @@
+"""Makes a venv with the lower bound of each requirement. Usage: scripts/oldest.py FOLDER
+
+Packages that NOT_OLDEST names, such as "torch", get the version in constraints.txt.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+LEFT_OUT = {"accelerate", "lightning", "monai", "transformers"}  # they need newer versions
+
+
+def pins() -> list[str]:
+    groups = [PROJECT["dependencies"], *PROJECT["optional-dependencies"].values()]
+    bounds = (re.match(r"([\w-]+)(?:\[.*\])?>=([\d.]+)", one) for group in groups for one in group)
+    versions = {found[1]: found[2] for found in bounds if found}
+    usual = dict(re.findall(r"(?m)^([\w-]+)==(.*)", (ROOT / "constraints.txt").read_text()))
+    versions |= {name: usual[name] for name in os.environ.get("NOT_OLDEST", "").split()}
+    return [f"{name}=={version}" for name, version in versions.items()]
+
+
+def main(folder: Path) -> None:
+    if not (pip := folder / "bin" / "pip").exists():
+        venv.create(folder, with_pip=True)
+    (constraints := folder / "constraints.txt").write_text("\n".join(pins()))
+    own, *tools = (one for one in PROJECT["optional-dependencies"]["dev"] if one not in LEFT_OUT)
+    wanted = ["-e", own.replace(PROJECT["name"], str(ROOT)), *tools]
+    sys.exit(subprocess.run([pip, "install", "--quiet", "-c", constraints, *wanted]).returncode)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
