@@ -94,7 +94,7 @@ def test_an_actor_that_dies_is_replaced_but_not_for_ever(stored, log):
     with stored.map(dies_once, concurrency=1).batch(100).loader() as loader:
         assert [i for batch in batches(loader) for i in batch["id"]] == list(range(1200))
     with pytest.raises(feeds.FeedError, match="died on every try"):
-        stored.filter(lambda _: os._exit(1), concurrency=1).count()
+        next(iter(stored.filter(lambda _: os._exit(1), concurrency=1).batch(2).loader()))
 
 
 @pytest.mark.slow

@@ -36,7 +36,6 @@ from feeds.runtime.ray.ray_data import (
 )
 
 TASKS_IN_AN_ACTOR = 2  # one waits, so that the GPU does not
-MAX_RETRIES = 3  # of a task; each starts an actor, and builds the model
 
 
 def execute(
@@ -148,7 +147,7 @@ class _Actor:
     work: Callable[[Any], Iterator[Any]]
 
     def __call__(self, block: pd.DataFrame) -> Iterator[pa.Table]:
-        count_try(MAX_RETRIES)
+        count_try()
         yield from map(pack, self.work(block.iat[0, 0].item))
 
 

@@ -17,7 +17,7 @@ from feeds.runtime.ray import cluster
 from feeds.runtime.ray.actor_pool import execute
 from feeds.runtime.ray.keeping import keep_a_while
 from feeds.runtime.ray.packing import unpack
-from feeds.runtime.ray.ray_data import Output, TooManyTries
+from feeds.runtime.ray.ray_data import Execution, Output, TooManyTries
 from feeds.tasks.pools import Pool
 from feeds.tasks.rounds import Lost, Round
 from feeds.tasks.work import Work, as_feed_error, merged_rounds
@@ -52,16 +52,17 @@ class RayRunner(Runner):
                 if done % 16 == 15:
                     offer = cluster.capacity(needs)
                 execution.allow(done + offer.most_tasks_ahead(needs))
-                if self._next(outputs, needs, lambda n=done: execution.items_taken <= n) is None:  # type: ignore[misc]
+                if not self._next(outputs, needs, partial(_lacks_item, execution, done)):
                     return
-                next_ref = partial(self._ref, outputs, needs)
+                next_ref = partial(self._ref, outputs, needs, done)
                 yield [next_ref() for _ in range(_opened(next_ref()))]
         finally:
             execution.close()
 
-    def _ref(self, outputs: "queue.SimpleQueue[Any]", needs: Needs) -> Any:
+    def _ref(self, outputs: "queue.SimpleQueue[Any]", needs: Needs, ticket: int) -> Any:
         output = self._next(outputs, needs, lambda: True)
-        assert output
+        if not output or output.ticket != ticket:
+            raise task_failure(TooManyTries())
         return output.ref
 
     def _next(
@@ -105,6 +106,10 @@ def load_blocks(refs: list[Any]) -> list[Rows]:
         return [unpack(block) for block in ray.get(refs)]
     except ray.exceptions.RayError as error:
         raise Lost(str(error)) from None
+
+
+def _lacks_item(execution: Execution, ticket: int) -> bool:
+    return execution.items_taken <= ticket
 
 
 def _opened(ref: Any) -> Any:

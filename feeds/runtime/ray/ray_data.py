@@ -275,7 +275,10 @@ class Executor(streaming_executor.StreamingExecutor):
 
 
 class TooManyTries(FeedError):
-    """Ray Data tries a task again for ever, if its process dies."""
+    """Ray Data tries a task again for ever, if its process dies.
+
+    Ray drops this error if an earlier try has yielded a block: the task then just ends too soon.
+    """
 
 
 @dataclass(frozen=True)
@@ -283,13 +286,13 @@ class _Task:
     work: Callable[[Any], Iterator[Any]]
 
     def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
-        count_try(MAX_TASK_RETRIES)
+        count_try()
         yield from map(pack, self.work(unpack(block)))
 
 
-def count_try(retries: int) -> None:
+def count_try() -> None:
     worker: Any = ray._private.worker.global_worker
-    if worker.core_worker.get_current_task_attempt_number() > retries:
+    if worker.core_worker.get_current_task_attempt_number() > MAX_TASK_RETRIES:
         raise TooManyTries
 
 

@@ -22,11 +22,12 @@ from feeds.runtime.ray import cluster
 from feeds.runtime.ray.actor_pool import execute
 from feeds.runtime.ray.keeping import keep_while_alive
 from feeds.runtime.ray.passes import load_blocks, task_failure
-from feeds.runtime.ray.ray_data import Output
+from feeds.runtime.ray.ray_data import MAX_TASK_RETRIES, Output, TooManyTries
 from feeds.tasks.rounds import Header, Round
 from feeds.tasks.work import Work
 
 MIN_ALLOWANCE = 64 << 20  # the bytes that a task may yield before it must wait for its readers
+MAX_ACTOR_TRIES = 3  # of a task; each starts an actor, and builds the model
 ROUNDS_AHEAD = 2  # of those that have been taken, for a task past its allowance
 
 
@@ -50,6 +51,7 @@ class Ticket:
     item: Any
     needs: Needs
     has_started: bool = False
+    tries: int = 0
     is_wanted: bool = True
     taken: int = 0  # rounds
     headers: dict[int, Header] = field(default_factory=dict)
@@ -110,7 +112,10 @@ class Tickets:
     def claim(self, number: int) -> Any:
         if (ticket := self._tickets.get(number)) is None:
             return None
-        ticket.has_started = True
+        ticket.has_started, ticket.tries = True, ticket.tries + 1
+        if ticket.tries > (MAX_ACTOR_TRIES if self.needs.in_actors else MAX_TASK_RETRIES):
+            self._fail(task_failure(TooManyTries()))
+            return None
         return ticket.item
 
     async def report(self, number: int, index: int, header: Header, waits: bool) -> bool:
