@@ -244,31 +244,31 @@ class _Passes(IterableDataset[Any]):
         return self._loader
 
     def _begin(self, caller: frameworks.Caller) -> _Pass:
+        if caller.leaves_rows and not (self._pass.number or self._pass.taken):
+            ranks.warn(
+                "The checkpoint is from the middle of an epoch that Lightning counts as finished, "
+                "so the rest of that epoch's rows are left out. If max_steps ended the run, resume "
+                "it with max_steps too."
+            )
         if caller.saved:
             self.load(caller.saved)
         if caller.epoch is not None:
-            self._follow(caller.epoch, caller)
+            self._follow(caller.epoch, is_mid_epoch=caller.is_mid_epoch)
         following = self._next_pass()
         self._start(following)
         following.is_live = True
         return following
 
-    def _follow(self, epoch: int, caller: frameworks.Caller) -> None:
+    def _follow(self, epoch: int, *, is_mid_epoch: bool) -> None:
         """Asks for the pass that a trainer's epoch stands for, unless a state knows better."""
         self._asked, current = None, self._pass
         if current.start and not current.taken:
             if self._is_over(current):  # a trainer has no use for an empty loop
                 self._switch(current := _Pass(number=current.number + 1, start=current.start))
-            if caller.is_mid_epoch or current.number >= epoch:
+            if is_mid_epoch or current.number >= epoch:
                 # Lightning counts an epoch that max_steps cut short, and then goes on with it.
                 self._lag = max(epoch - current.number, 0)
                 return
-            if self.loader()._position().row and not (caller.cuts_epochs or self._restarts):
-                ranks.warn(
-                    f"The checkpoint is from the middle of epoch {current.number}, but the trainer "
-                    "counts that epoch as finished, so the rest of its rows are left out. If "
-                    "max_steps ended the run, resume it with max_steps too."
-                )
         if not self._restarts:
             self._lag = min(self._lag, epoch)
             self._asked = epoch - self._lag

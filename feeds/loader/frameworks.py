@@ -30,7 +30,7 @@ class Caller:
 
     epoch: int | None = None  # by its own count
     is_mid_epoch: bool = False  # it has counted batches of this epoch, before a checkpoint
-    cuts_epochs: bool = False  # it was told to leave the rest of each
+    leaves_rows: bool = False  # it resumed from the middle of an epoch, and starts the next
     reads_ahead: bool = False  # it holds one batch that it has yet to train on
     discards: int = 0  # the first batches, in the belief that the loop starts its epoch again
     replicas: int | None = None  # of the model, each of which needs rows of its own
@@ -117,10 +117,18 @@ def _ask_lightning(caller: Caller) -> None:
             # On a resume it takes the first batch before it calls set_epoch.
             caller.epoch = trainer.fit_loop.epoch_progress.current.processed
             caller.is_mid_epoch = trainer.fit_loop.epoch_loop.batch_progress.current.ready > 0
-            limit = trainer.limit_train_batches
-            caller.cuts_epochs = isinstance(limit, int) or limit < 1
+            caller.leaves_rows = _has_unused_state(trainer)
             caller.replicas = (trainer.distributed_sampler_kwargs or {}).get("num_replicas")
             return
+
+
+def _has_unused_state(trainer: Any) -> bool:
+    """Lightning loads no state for an epoch that it counts as finished, as after `max_steps`."""
+    limit = trainer.limit_train_batches
+    if isinstance(limit, int) or limit < 1 or trainer.evaluating or trainer.sanity_checking:
+        return False
+    unused = getattr(trainer.fit_loop, "_combined_loader_states_to_load", ())
+    return any("recipe" in state and state["row"] for state in unused)
 
 
 def _ask_trainer(caller: Caller, trainer: Any, dataset: object) -> None:

@@ -23,6 +23,7 @@ def _forget_accelerate():
     GradientState._reset_state()
 
 
+@pytest.mark.filterwarnings("error:The checkpoint is from the middle")
 @pytest.mark.parametrize("has_length", [pytest.param(True, marks=pytest.mark.slow), False])
 @pytest.mark.parametrize("run", [runs.script, runs.lightning, runs.accelerate, runs.hugging_face])
 def test_a_resumed_run_has_the_steps_and_weights_of_an_unbroken_one(run, has_length, tmp_path):
@@ -87,8 +88,9 @@ def test_lightning_goes_on_from_a_checkpoint_saved_after_max_steps(has_length, t
     assert first.steps + rest.steps == plain_steps(train)[:12]
 
 
-def test_lightning_warns_if_a_resume_leaves_out_the_rest_of_an_epoch(tmp_path):
-    train, _ = feeds_of(has_length=True)
+@LENGTHS
+def test_lightning_warns_if_a_resume_leaves_out_the_rest_of_an_epoch(has_length, tmp_path):
+    train, _ = feeds_of(has_length=has_length)
     _, trainer = fitted(train.dataloader(**LOCAL), max_steps=3)
     trainer.save_checkpoint(path := tmp_path / "last.ckpt")
     module = runs.lightning_module(rest := Seen())
