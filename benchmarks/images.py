@@ -91,7 +91,7 @@ def cpu_seconds() -> Counter[str]:
                 kind = "dealer" if "Dealer" in title else "tasks"
             elif "raylet" in title or "gcs_server" in title:
                 kind = "Ray"
-            found[kind] += sum(process.cpu_times()[:2])  # type: ignore[assignment]
+            found[kind] += sum(process.cpu_times()[:2])
     return found
 
 

@@ -13,7 +13,7 @@ from feeds.core.errors import flag, whole_number
 from feeds.core.schema import Field, Schema
 from feeds.order.arrays import Array
 from feeds.stages.base import Context
-from feeds.stages.decoding.base import Decoder
+from feeds.stages.decoding.base import DecodingStage
 
 MAX_SAMPLES = 500_000_000  # over all channels, before and after resampling
 UNKNOWN_LENGTH = 0x7F000000  # from here up, a length is what a writer to a pipe puts in its place
@@ -32,7 +32,7 @@ class Sound(NamedTuple):
         return self.samples.nbytes
 
 
-class DecodeAudio(Decoder):
+class DecodeAudio(DecodingStage):
     call, extra, modules = "decode_audio", "audio", ("soundfile", "soxr")
 
     def __init__(

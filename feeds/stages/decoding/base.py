@@ -19,7 +19,7 @@ from feeds.stages.measured import MeasuredStage
 PIECE_BYTES = 4 << 20
 
 
-class Decoder(MeasuredStage):
+class DecodingStage(MeasuredStage):
     """Replaces a column of bytes, or Hugging Face's struct of `bytes` and `path`."""
 
     call: str

@@ -14,14 +14,14 @@ from feeds.order.arrays import Array
 from feeds.order.seeds import Purpose, bits
 from feeds.stages.base import Context
 from feeds.stages.decoding import crops
-from feeds.stages.decoding.base import Decoder
+from feeds.stages.decoding.base import DecodingStage
 
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
 MAX_SIDE = 16_384
 STREAM = 1 << 31  # where a user's function has its epoch, so that none gets the same draws
 
 
-class DecodeImage(Decoder):
+class DecodeImage(DecodingStage):
     call, extra, modules = "decode_image", "image", ("PIL", "cv2", "simplejpeg")
 
     def __init__(

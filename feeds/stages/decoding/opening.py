@@ -10,7 +10,7 @@ MAX_PIXELS = 120_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 
 
-class Opened(NamedTuple):
+class OpenedImage(NamedTuple):
     """An image of which only the header has been read."""
 
     data: Any
@@ -29,7 +29,7 @@ class Opened(NamedTuple):
         return image.format == "JPEG" and image.mode != "CMYK" and self.orientation == 1
 
 
-def opened(data: Any) -> Opened:
+def opened(data: Any) -> OpenedImage:
     try:
         image = Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:
@@ -41,4 +41,4 @@ def opened(data: Any) -> Opened:
     if image.format == "TIFF":  # Pillow turns these itself
         image.load()
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    return Opened(data, image, orientation if orientation in range(2, 9) else 1)
+    return OpenedImage(data, image, orientation if orientation in range(2, 9) else 1)

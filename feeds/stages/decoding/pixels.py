@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from feeds.core.warning import warn
 from feeds.order.arrays import Array
 from feeds.stages.decoding.crops import Box
-from feeds.stages.decoding.opening import Opened
+from feeds.stages.decoding.opening import OpenedImage
 
 MAX_QUICK_SHRINK = 2.25  # up to here, a blur over three pixels stands in for Pillow's filter
 DRAFT_MARGIN = 3  # a JPEG is decoded smaller only while the crop stays this many times the result
@@ -22,7 +22,7 @@ if (_threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
     cv2.setNumThreads(int(_threads))
 
 
-def whole(file: Opened, mode: str) -> Array:
+def whole(file: OpenedImage, mode: str) -> Array:
     """uint8 (height, width, channels), or (height, width) for grey."""
     if mode == "RGB" and file.is_plain_jpeg:
         # It refuses more than Pillow does, and Pillow has the last word.
@@ -32,7 +32,7 @@ def whole(file: Opened, mode: str) -> Array:
     return np.asarray(_converted(file, mode))
 
 
-def resized(file: Opened, mode: str, box: Box, size: tuple[int, int]) -> Array:
+def resized(file: OpenedImage, mode: str, box: Box, size: tuple[int, int]) -> Array:
     """The same of a box, brought to `size`, which is a width and a height."""
     left, top, right, bottom = box
     shrinks = (right - left) / size[0], (bottom - top) / size[1]
@@ -64,7 +64,7 @@ def by_channel(pixels: Array, *, flip: bool) -> Array:
     return out
 
 
-def _converted(file: Opened, mode: str) -> Image.Image:
+def _converted(file: OpenedImage, mode: str) -> Image.Image:
     image = file.image if file.orientation == 1 else ImageOps.exif_transpose(file.image)
     if image.mode[0] in "IF" and np.asarray(image).max() > 255:
         warn(
