@@ -80,7 +80,10 @@ def leaf_arrays(field: pa.Field, values: pa.Array) -> Iterator[pa.Array]:
         yield (array := _whole_array(values, whole))
         if whole == SPARK_VECTOR:
             layout, size, indices, cells = array.storage.flatten()
-            # Spark stores no size for a dense vector, and a batch cannot hold a null integer.
+            # Spark stores nulls for a dense vector's size and indices, which a batch cannot hold.
+            indices = type(indices).from_arrays(
+                offsets_of(list_lengths(indices)), indices.flatten()
+            )
             size = pc.coalesce(size, pc.list_value_length(cells).cast(size.type))
             yield from (layout, size, indices, cells)
     elif types.is_struct(values.type):

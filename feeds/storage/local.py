@@ -82,7 +82,12 @@ class _OpenedFile(Opened):
                 f"{changed_error(file)} On a cluster, a local path must be on a disk that every "
                 "node shares."
             ) from None
-        self.fileno: int = self._source.fileno()
+        self._twin = None
+        try:
+            self.fileno: int = self._source.fileno()
+        except AttributeError:  # a fault of pyarrow 21; a file replaced by now fails the check
+            self._twin = open(file.path, "rb", buffering=0)  # noqa: SIM115
+            self.fileno = self._twin.fileno()
 
     def source(self) -> Any:
         return self._source
@@ -96,6 +101,8 @@ class _OpenedFile(Opened):
 
     def close(self) -> None:
         self._source.close()
+        if self._twin:
+            self._twin.close()
 
 
 @cache

@@ -30,6 +30,10 @@ MAX_GROUP_ROWS = 2**31 - 1
 MAX_GROUP_BYTES = 1 << 40
 # What pyarrow and the extension types that it calls raise for a file's contents.
 FORMAT_ERRORS = (pa.ArrowException, OSError, ValueError, OverflowError, IndexError)
+# Older releases of pyarrow have no such limit.
+_DEPTH_LIMIT = {"schema_depth_limit": MAX_DEPTH}
+if "schema_depth_limit" not in pq.ParquetReader.open.__doc__:
+    _DEPTH_LIMIT = {}
 
 
 class BadFile(DataError):
@@ -116,7 +120,7 @@ def open_reader(source: Any, int96_unit: str = "us", **options: Any) -> pq.Parqu
         pre_buffer=False,
         coerce_int96_timestamp_unit=int96_unit,  # nanoseconds wrap around outside 1677 to 2262
         page_checksum_verification=True,
-        schema_depth_limit=MAX_DEPTH,
+        **_DEPTH_LIMIT,
         **options,
     )
     return reader
@@ -131,6 +135,8 @@ def parse_footer(file: File, data: Any, tail: Any = b"") -> Footer:
     try:
         reader = open_reader(pa.BufferReader(data))
         metadata = reader.metadata
+        if not _DEPTH_LIMIT and max(map(len, reader.column_paths), default=0) >= MAX_DEPTH:
+            raise ValueError("its schema is nested too deeply")
         indexes = named_ranges((metadata.metadata or {}).get(b"pandas", b""))
         # Arrow keeps pandas' note on a table whose rows it has cut or joined.
         names = tuple(n for n, values in indexes.items() if len(values) == metadata.num_rows)

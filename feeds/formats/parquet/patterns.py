@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 
 _MAGIC = re.compile(r"[*?\[]")
 _DIGITS = re.compile(r"((?<==)-[0-9]+|[0-9]+)")  # a minus is a sign only in key=-1
@@ -46,6 +47,8 @@ def matches(pattern: Sequence[str], names: Sequence[str], *, folder: bool = Fals
 
     With `folder`, whether anything inside it could.
     """
+    if not pattern:
+        return not any(map(is_hidden, names))
     pattern = [*pattern, "**"]
     places = _past_stars(pattern, {0})
     for name in names:
@@ -62,10 +65,14 @@ def matches(pattern: Sequence[str], names: Sequence[str], *, folder: bool = Fals
     return bool(places) if folder else len(pattern) in places
 
 
-def natural_order(path: str) -> tuple[list[list[str | int]], str]:
+def natural_order(path: str) -> tuple[list[tuple[str | int, ...]], str]:
     """A key that sorts folder by folder, and numbers as numbers."""
-    names = (_DIGITS.split(name) for name in path.split("/"))
-    return [[int(p) if i % 2 else p for i, p in enumerate(pieces)] for pieces in names], path
+    return list(map(_name_order, path.split("/"))), path
+
+
+@lru_cache(256)  # files share their folders' names
+def _name_order(name: str) -> tuple[str | int, ...]:
+    return tuple(int(piece) if i % 2 else piece for i, piece in enumerate(_DIGITS.split(name)))
 
 
 def _past_stars(pattern: Sequence[str], places: set[int]) -> set[int]:

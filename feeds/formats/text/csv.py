@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv as csv
 
 from feeds.core.errors import RecipeError, nearest_names
+from feeds.core.warning import warn
 from feeds.formats.parquet.widening import wider
 from feeds.formats.text.dialect import Dialect, Header, Kinds
 
@@ -20,6 +22,7 @@ CONVERTING = (
     *("strings_can_be_null", "quoted_strings_can_be_null"),
 )
 OPTIONS = (*READING, *PARSING, *CONVERTING)
+SAMPLED_VALUES = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +63,14 @@ class Csv(Dialect):
             is_chosen = self.columns is None or field.name in self.columns
             if pa.types.is_binary(field.type) and is_chosen and field.name not in self.types:
                 raise pa.ArrowInvalid(f"column {field.name!r} holds invalid UTF8")
+            if pa.types.is_string(field.type) and is_chosen and field.name not in self.types:
+                _warn_of_numbers(field.name, table[field.name])
+        empty = b"\n" + self._parsing().delimiter.encode() * (table.num_columns - 1)
+        if table.num_columns > 1 and (empty + b"\n" in block or empty + b"\r" in block):
+            warn(
+                "read_csv found lines of separators alone, as spreadsheets write them, and reads "
+                "each as a row of nulls. Delete them, or leave them out with filter."
+            )
         return table
 
     def unite(self, a: pa.DataType, b: pa.DataType) -> pa.DataType:
@@ -89,7 +100,7 @@ class Csv(Dialect):
             return "Mend the line, or pass quote_char=False if quotes are plain text."
         return (
             "Pass delimiter= for another separator, skip_rows= for lines above the header, or "
-            "column_names= to name the columns; or mend the line."
+            "column_names= with skip_rows=1 to name the columns; or mend the line."
             + " Quoted line breaks need newlines_in_values=True."
             * (not self.records_span_lines)
         )
@@ -154,3 +165,12 @@ class Csv(Dialect):
         found = re.match(pattern, memoryview(block)[start:end], re.DOTALL)
         assert found
         return min(start + found.end(), end)
+
+
+def _warn_of_numbers(name: str, texts: pa.ChunkedArray) -> None:
+    are_numbers = pc.match_substring_regex(texts[:SAMPLED_VALUES], r"^[-+]?\d+(\.\d+)?$")
+    if (pc.mean(are_numbers).as_py() or 0) > 0.5:
+        warn(
+            f"Column {name!r} is read as text, although it holds mostly numbers. With "
+            f"types={{{name!r}: 'float64'}} an error names the odd line; 'string' keeps the text."
+        )

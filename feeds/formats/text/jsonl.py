@@ -37,14 +37,18 @@ class JsonLines(Dialect):
             return (
                 "Give the key a type that fits in types=, or name the others there and in columns=."
             )
-        return "Each line must be one JSON object. For a file that is not UTF-8, pass encoding=."
+        return (
+            "Each line must be one JSON object, with null in place of NaN and Infinity. For a file "
+            "that is not UTF-8, pass encoding=."
+        )
 
 
 def _read(block: bytes, kinds: Kinds, others: str) -> pa.Table:
     block = block.removeprefix(codecs.BOM_UTF8)
     if not block or block.isspace():
         return pa.schema(kinds).empty_table()
-    if not block.lstrip().startswith(b"{"):  # pyarrow crashes if the first value is null
+    # Some releases of pyarrow crash on a first line of null, and take a later one for a row.
+    if not block.lstrip().startswith(b"{") or b"\nnull" in block:
         raise pa.ArrowInvalid("it is not a JSON object")
     # The parser knows no dates or times of day, and only a cast can make them.
     late = {n: k for n, k in kinds.items() if types.is_date(k) or types.is_time(k)}

@@ -187,6 +187,7 @@ def test_a_struct_is_selected_by_name_and_written_whole_even_with_no_rows(tmp_pa
 
 def test_all_but_floats_get_a_dictionary(tmp_path):
     maps = pa.array([[("a", 0.5)]], pa.map_(pa.string(), pa.float32()))
-    rewritten(opened(tmp_path, {"m": maps, "s": [{"l": [1], "f": 0.5}]}), tmp_path)
+    structs = pa.StructArray.from_arrays([[[1]], [0.5]], ["l", "f"])
+    rewritten(opened(tmp_path, {"m": maps, "s": structs}), tmp_path)
     group = pq.read_metadata(next((tmp_path / "out").glob("*.parquet"))).row_group(0)
     assert [group.column(n).has_dictionary_page for n in range(4)] == [True, False, True, False]

@@ -103,7 +103,8 @@ def test_late_keys_and_late_types(tmp_path):
     assert stored(feeds.read_jsonl(tmp_path, columns="s.b")) == {"s.b": [None] * 20 + [True]}
     days = feeds.read_jsonl(tmp_path, types={"day": "date"}).schema["day"]
     assert days.logical == pa.date32()
-    feed = read(tmp_path, "a.csv", "a,b,c\n" + "1,007,\n" * 40 + "1.5,x,2020-01-02\n")
+    with pytest.warns(FeedWarning, match="'b' is read as text, although it holds mostly numbers"):
+        feed = read(tmp_path, "a.csv", "a,b,c\n" + "1,007,\n" * 36 + "1.5,x,2020-01-02\n")
     assert {name: values[0] for name, values in stored(feed, ["a", "b"]).items()} == {
         "a": 1.0,
         "b": "007",
@@ -174,6 +175,11 @@ def test_a_folder_is_read_in_order_and_columns_match_by_name(tmp_path):
     write(tmp_path / "2.csv", b"id\n55")
     with pytest.raises(DataError, match=r"2\.csv was replaced"):
         epoch(feed.select("id"))
+
+
+def test_a_spreadsheets_empty_rows_are_warned_of(tmp_path):
+    with pytest.warns(FeedWarning, match="separators alone"):
+        assert stored(read(tmp_path, "a.csv", "a,b\r\n1,2\r\n,\r\n"))["a"] == [1, None]
 
 
 def test_a_cut_archive_is_an_error(tmp_path):
