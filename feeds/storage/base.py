@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from feeds.core.errors import DataError
 
+GS = "gs://"
+
 Range = tuple[int, int]  # start, stop
 
 

@@ -20,10 +20,9 @@ import google_crc32c
 
 from feeds.core.errors import FeedWarning, StorageError
 from feeds.storage.ahead import read_ahead
-from feeds.storage.base import AccessError, File, Opened, Range, Store, changed_error
+from feeds.storage.base import GS, AccessError, File, Opened, Range, Store, changed_error
 from feeds.storage.cache import DiskCache
 from feeds.storage.gcs_client import GcsClient, GcsReply, GcsRequest, TimeLimits, check_options
-from feeds.storage.places import GS
 from feeds.storage.ranges import coalesced
 from feeds.storage.remote_file import REQUEST_BYTES, RemoteFile
 

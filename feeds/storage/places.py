@@ -7,11 +7,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from feeds.core.errors import RecipeError
-from feeds.storage.base import Store
+from feeds.storage.base import GS, Store
 from feeds.storage.cache import DiskCache
 from feeds.storage.local import LocalStore
 
-GS = "gs://"
 # pathlib makes "gs:/bucket" of a URL. Under any other name, "run:/a" is a local path.
 _KNOWN_SCHEMES = "gs|gcs|file|s3|s3a|az|azure|abfs|abfss|hdfs|hf|http|https|tiledb|mem"
 _URL = re.compile(rf"(?:([a-z][\w+.-]*)://|({_KNOWN_SCHEMES}):/)(.*)", re.DOTALL | re.IGNORECASE)

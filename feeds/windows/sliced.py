@@ -99,7 +99,7 @@ class Sliced(torch.nn.Module):
                     f"Sliced: output {key!r} has {len(pieces)} pieces, but {self._window} cuts "
                     f"shape={self._shape} into {pattern.grid.count}. Return every piece."
                 )
-            stitch = _Stitch(key, pattern)
+            stitch = _Blending(key, pattern)
             stitch.add(pieces, list(pattern.grid))
             output[key] = stitch.finish()
         return output
@@ -119,7 +119,7 @@ class Sliced(torch.nn.Module):
                 f"Sliced: the input, {grid.shape}, has {grid.count} pieces, but "
                 f"shape={self._shape} takes {pattern.grid.count}. Leave shape out."
             )
-        stitches = {key: _Stitch(key, pattern) for key in self._unslice}
+        stitches = {key: _Blending(key, pattern) for key in self._unslice}
         listed: dict[str, list[Any]] = {}
         repeated: set[str] = set()
         for origins, inputs in self._calls(batch, grid.shape[0], pattern.grid):
@@ -175,7 +175,7 @@ class Sliced(torch.nn.Module):
         return dict(output)
 
 
-class _Stitch:
+class _Blending:
     """One output. Its first piece shows which axes it has."""
 
     def __init__(self, key: str, pattern: Pattern) -> None:

@@ -23,8 +23,8 @@ from feeds.formats.tiledb.raster_chunks import MAX_BYTES
 from feeds.formats.tiledb.raster_places import (
     GivenPlacing,
     GridPlacing,
-    Placing,
     RandomPlacing,
+    RasterPlacing,
     Spots,
     checked_origins,
 )
@@ -267,12 +267,14 @@ class _RasterReader:
 
 def _placings(
     scenes: Sequence[Scene], origins: Literal["random"] | Sequence[object] | None, seed: int
-) -> tuple[list[Placing], str]:
+) -> tuple[list[RasterPlacing], str]:
     """With the arguments that chose them, as text."""
     if origins is None:
         return [GridPlacing(scene) for scene in scenes], ""
     if origins == "random":
-        placings: list[Placing] = [RandomPlacing(one, seed, at) for at, one in enumerate(scenes)]
+        placings: list[RasterPlacing] = [
+            RandomPlacing(one, seed, at) for at, one in enumerate(scenes)
+        ]
         return placings, f", origins='random', seed={seed}"
     places = [checked_origins(*pair) for pair in zip(origins, scenes, strict=True)]
     choice = f", origins=<{sum(map(len, places)):,} places, {contents_digest(*places)}>"
@@ -300,7 +302,7 @@ def _empty_side(call: str, total: int, train: int, test: int) -> DataError:
     )
 
 
-def _remarks(scene: Scene, placing: Placing) -> Iterator[str]:
+def _remarks(scene: Scene, placing: RasterPlacing) -> Iterator[str]:
     waste = math.prod(a.waste(span) for a, span in zip(placing.axes, placing.spans, strict=True))
     if waste > NOTABLE_WASTE and scene.cell_bytes * math.prod(scene.grid.shape) > MAX_BYTES:
         yield (

@@ -36,7 +36,7 @@ class Spots(ABC):
         return origins, origins
 
 
-class Placing(ABC):
+class RasterPlacing(ABC):
     """The windows of one scene, in chunks."""
 
     axes: Sequence[TiledAxis]
@@ -56,7 +56,7 @@ class Placing(ABC):
         return int(self.counts.sum()) - 1
 
 
-class GridPlacing(Placing):
+class GridPlacing(RasterPlacing):
     def __init__(self, scene: Scene) -> None:
         self.axes, self.spans = scene.axes, _spans(scene.axes, scene)
         bounds = tuple(a.bounds(span) for a, span in zip(self.axes, self.spans, strict=True))
@@ -74,7 +74,7 @@ class GridPlacing(Placing):
         return self._chunking.overlap() if len(self.counts) else 0
 
 
-class RandomPlacing(Placing):
+class RandomPlacing(RasterPlacing):
     """As many windows as on the grid. Each is drawn from its own equal share of all origins.
 
     So every origin is as likely as any other, no part goes without, and a chunk stays one box.
@@ -107,7 +107,7 @@ class RandomPlacing(Placing):
         return cells
 
 
-class GivenPlacing(Placing):
+class GivenPlacing(RasterPlacing):
     """A chunk is the windows that start in one box of tiles, in the order given."""
 
     def __init__(self, scene: Scene, origins: Array) -> None:
