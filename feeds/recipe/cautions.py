@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from feeds.formats.source import ListedSource
+from feeds.formats.source import ListedSource, Manifest
 from feeds.order.grouping import spread_groups
 from feeds.order.layout import WINDOW_CHUNKS, Layout
+from feeds.recipe.arranging import MAX_WINDOW_BYTES
 from feeds.recipe.recipe import Mix, Recipe
 
 WELL_MIXED_CHUNKS = 200
@@ -25,19 +26,24 @@ def warnings_about(recipe: Recipe, *, is_mixed: bool = False) -> Iterator[str]:
 def weak_shuffle(source: ListedSource, layout: Layout) -> Iterator[str]:
     manifest = source.manifest
     windows = spread_groups(manifest.rows, layout.window_rows, seed=0, epoch=0)
-    held = 1 if layout.section_rows else len(windows[0])
-    is_whole = len(windows) == 1 and not layout.section_rows
+    is_cut = 0 < layout.section_rows < windows.sums(manifest.rows).max()
+    held = 1 if is_cut else len(windows[0])
+    is_whole = len(windows) == 1 and not is_cut
     if is_whole or held >= WELL_MIXED_CHUNKS or not (columns := source.sorted_columns()):
         return
-    wanted = -(-int(manifest.nbytes.mean() * WINDOW_CHUNKS * 1.01) >> 30)
-    whole = -(-int(manifest.nbytes.sum()) >> 20)
-    remedy = (
-        f'shuffle(window="{max(wanted, 1)}GiB"), for {WINDOW_CHUNKS} chunks'
-        if len(manifest.rows) >= 2 * WINDOW_CHUNKS
-        else f'shuffle(window="all"), which holds {whole:,} MiB'
-    )
     yield (
         f"A weak shuffle: {source.label} is stored in the order of {columns[0]!r}, and a batch "
-        f"draws on only {held:,} of its {len(manifest.rows):,} chunks. Pass {remedy}, or store the "
-        "rows in smaller chunks."
+        f"draws on only {held:,} of its {len(manifest.rows):,} chunks. {_remedy(manifest)}"
     )
+
+
+def _remedy(manifest: Manifest) -> str:
+    """Windows are equal, so the size is that of the most which each have enough chunks."""
+    windows = max(len(manifest.rows) // WINDOW_CHUNKS, 1)
+    nbytes = -(-int(manifest.nbytes.sum()) // windows)
+    if nbytes > MAX_WINDOW_BYTES:
+        return "Store the rows in smaller chunks."
+    unit, shift = ("GiB", 30) if nbytes > 8 << 30 else ("MiB", 20)
+    size = f"{-(-nbytes >> shift)}{unit}"
+    window = f'"{size}")' if windows > 1 else f'"all"), which holds {size}'
+    return f"Pass shuffle(window={window}, or store the rows in smaller chunks."
