@@ -87,11 +87,21 @@ def test_inspect_reads_parquet_in_a_bucket(table, gcs):
     assert report("inspect", gcs.upload(table), *settings)["sources"][0]["rows"] == 3
 
 
-def test_inspect_warns_of_a_weak_shuffle_and_covers_a_mix(tmp_path, script):
-    script.write_text(RECIPES + "weak = lists.shuffle(window=2)")
-    (warning,) = report("inspect", f"{script}:weak")["sources"][0]["warnings"]
-    assert "only 4 places" in warning
-    assert "window=16" in warning
+def test_inspect_warns_of_a_weak_shuffle_until_its_remedy_is_taken(tmp_path, script):
+    write_parts(tmp_path / "sorted", 10, label=[np.arange(400) // 10])
+    opened = f"feeds.read_parquet({str(tmp_path / 'sorted')!r})"
+    script.write_text(
+        f"import feeds\nweak, mixed = ({opened}.shuffle(window=w) for w in (40, 'all'))"
+    )
+    (warning,) = (
+        w for w in report("inspect", f"{script}:weak")["sources"][0]["warnings"] if "weak" in w
+    )
+    assert "order of 'label', and a batch draws on only 4 of its 40 chunks" in warning
+    assert 'shuffle(window="all")' in warning
+    assert "A weak shuffle" not in run("inspect", f"{script}:mixed").stdout
+
+
+def test_inspect_covers_a_mix(script):
     assert len(report("inspect", f"{script}:mixed")["sources"]) == 2
 
 
@@ -125,6 +135,37 @@ def test_profile_names_the_slow_stage_and_the_cpus_for_a_step_time(script):
     assert sum(found["shares"].values()) == pytest.approx(1)
     assert found["bytes_read"] > 0
     assert found["cpus_needed"] == np.ceil(1.5 * 400 / found["task_rows_per_second"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "helps"),
+    [
+        ("one_chunk.shuffle().map(nap)", True),
+        ("one_chunk.map(nap)", True),
+        ("chunks.map(nap).shuffle()", True),
+        ("one_chunk.map(nap).shuffle()", True),
+        ("one_chunk.map(nap).rolling('id', 2)", False),
+        ("one_chunk.take(100).shuffle().map(nap)", False),
+        ("one_chunk.shuffle().map(nap, batch_size=4096)", False),
+        ("one_chunk.shuffle().map(nap, concurrency=2)", False),
+    ],
+)
+def test_profile_says_that_more_cpus_help_only_when_they_would(tmp_path, script, recipe, helps):
+    lines = []
+    for name, size in (("one_chunk", 4096), ("chunks", 128)):
+        folder = write_parts(tmp_path / name, size, id=[range(4096)])
+        lines.append(f"{name} = feeds.read_parquet({str(folder)!r})")
+    script.write_text("\n".join([RECIPES, *lines, f"feed = {recipe}.batch(256)"]))
+    said = report("profile", f"{script}:feed", "--seconds", 0)["bottleneck"]
+    assert "bottleneck is map(nap)" in said
+    assert ("more data CPUs help" in said, "would not help" in said) == (helps, not helps)
+
+
+def test_a_short_profile_counts_only_the_part_of_a_window_that_it_used(script):
+    ids = "feeds.from_columns({'id': np.arange(4096)})"
+    script.write_text(f"{RECIPES}feed = {ids}.shuffle().map(nap).batch(10)")
+    found = report("profile", f"{script}:feed", "--seconds", 0)
+    assert (found["bytes_read"], found["bytes_per_row"]) == (8 * 4096, 8)
 
 
 def test_profile_prints_a_table(table):
