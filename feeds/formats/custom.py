@@ -4,7 +4,7 @@ import hashlib
 import json
 import numbers
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,11 @@ class CustomSource(ListedSource):
                 f"{name}.fingerprint must be text that changes when the data does, not "
                 f"{fingerprint!r:.80}."
             )
-        self._chunks = [_checked(chunk, name) for chunk in source.chunks()]
+        listed: object = source.chunks()
+        self._chunks = [
+            _checked(chunk, name)
+            for chunk in (listed if isinstance(listed, Iterable) else [listed])
+        ]
         self._chunks = [chunk for chunk in self._chunks if chunk.rows != 0]
         # Windows are sized by rows, so chunks without a count get a guess that never changes.
         row_bytes = sum(fixed_bytes(field) or GUESSED_ROW_BYTES for field in self.schema.values())
@@ -91,7 +95,7 @@ def _miscount(origin: str, found: str, declared: int) -> str:
 def _parts(source: Source, chunk: Chunk, columns: list[str], origin: str) -> Iterator[Any]:
     try:
         read = source.read(chunk.key, columns)
-        yield from read if isinstance(read, Iterator | list) else [read]
+        yield from read if isinstance(read, Iterator | list | tuple) else [read]
     except FeedError:
         raise
     except Exception as error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from feeds.core.declaring import declared_schema
 from feeds.core.errors import RecipeError, one_of
-from feeds.core.schema import Schema, column_names, field_named, with_members
+from feeds.core.schema import Schema, column_names, field_named, require_columns, with_members
 from feeds.stages.base import Spec, Stage
 from feeds.stages.functions import Function
 
@@ -35,9 +35,10 @@ class Applied(Function):
             if said.reads is None
             else with_members(schema, column_names(said.reads, str(self)))
         )
+        drops = with_members(schema, column_names(said.drops, str(self))) if said.drops else ()
         for name in schema if reads is None else reads:
             field_named(schema, name, str(self))
-        drops = with_members(schema, column_names(said.drops, str(self))) if said.drops else ()
+        require_columns(schema, drops, str(self))
         writes: Mapping[str, object] | None = said.writes
         if self.rows == "fewer":
             if writes or drops:
