@@ -64,7 +64,10 @@ def score(model, batch):
 
 
 rows = feeds.read_parquet(args.data)
-train = rows.shuffle(seed=0, window=400).map(slow_read).batch(global_size=args.batch_size)
+# A function before the shuffle makes a window of this size seven pools.
+shuffled = rows.map(lambda columns: columns).shuffle(seed=0, window=2000)
+assert shuffled._recipe.default_layout().pools == 7
+train = shuffled.map(slow_read).batch(global_size=args.batch_size)
 valid = rows.take(1000).batch(global_size=500)
 # Little is read ahead, so that what is killed is still needed.
 common.fit(args, train, valid, model=Model, score=score, prefetch=2, pools_ahead=3)
