@@ -23,7 +23,7 @@ T = TypeVar("T")
 Job = Callable[[int, Iterator[Iterator[Rows]]], T]
 
 PARALLEL_PARTS = 16
-MIN_SPREAD_ROWS = 4096  # in a window; the slices of a smaller one are not worth tasks
+MIN_SPREAD_ROWS = 1024  # in a window; the slices of a smaller one are not worth tasks
 
 
 def each_part(

@@ -62,11 +62,11 @@ def default_timeout() -> float:
         raise RecipeError(f"FEEDS_TIMEOUT_S must be a number of seconds, not {given!r}.") from None
 
 
-def with_progress(results: Iterator[T], total: int, doing: str) -> Iterator[T]:
+def with_progress(results: Iterator[T], total: int | None, doing: str) -> Iterator[T]:
     """Shows a bar on a terminal once a pass has taken a second, and nothing in a log."""
     is_quiet = not (sys.stderr and sys.stderr.isatty())
     with tqdm(
-        desc=doing, total=total, unit="window", delay=1, leave=False, disable=is_quiet
+        desc=doing, total=total, unit="part", delay=1, leave=False, disable=is_quiet
     ) as bar:
         for result in results:
             yield result

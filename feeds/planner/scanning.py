@@ -77,8 +77,9 @@ def _mapped(plan: Plan, job: Callable[[int, Iterator[Rows]], T], doing: str) -> 
 def _parts(plan: Plan, work: Work, job: Callable[[int, Any], T], doing: str) -> Iterator[T]:
     count = plan.window_count(0)  # any counting pass ends before this one starts
     parts = each_part(work, plan.windows(0), plan.run, plan.needs, job)
-    windows = with_progress(groupby(parts, lambda part: part[0]), count, doing)
-    return (result for _, of_window in windows for _, result in of_window)
+    # Few or large windows are cut into parts, whose number is known only once they are read.
+    total = None if is_cut_into_parts(work, plan.windows(0)) else count
+    return (result for _, result in with_progress(parts, total, doing))
 
 
 def _on_rows(job: Callable[[int, Iterator[Rows]], T], number: int, slices: Any) -> T:

@@ -137,6 +137,8 @@ class Dealer:
             self._detach(member)
             self._watch = self._watch or asyncio.create_task(self._end_once_orphaned())
             return False
+        while self._reads:
+            self._reads.popitem()[1].close()
         # Should that rank die first, a latecomer must not wait on reads that have ended.
         asyncio.get_running_loop().call_later(2 * END_TASKS_S, _end_this_actor)
         await asyncio.to_thread(end_all_tasks, END_TASKS_S)

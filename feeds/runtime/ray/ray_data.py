@@ -78,6 +78,7 @@ class Execution:
         self._work, self._items, self._options, self._deliver = work, items, options, deliver
         self._changed = threading.Condition()
         self.items_taken = self._allowed = 0
+        self.least_run = 0  # items
         self._closed = False
         self._executors: list[Any] = []
         self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
@@ -121,7 +122,7 @@ class Execution:
             while not failure and self._admits(first, None):
                 # Short at first, for a quick first batch.
                 size = max(min(3 * first + MIN_RUN_ITEMS, MAX_RUN_ITEMS), self._allowed - first)
-                blocks, failure = _next_blocks(self._items, size)
+                blocks, failure = _next_blocks(self._items, max(size, self.least_run))
                 if not blocks:
                     break
                 self._runs.put((first, *self._start(blocks, first)))

@@ -53,7 +53,7 @@ class Read:
         self._dealer = dealer
         self._offer, self._offer_time = cluster.capacity(plan.needs), time.monotonic()
         self._ahead = self._options.pools_ahead or FIRST_POOLS_AHEAD
-        self._wanted = 0  # pools of this read that are needed now
+        self._wanted = plan.pools  # pools of this read that are needed now
         self._cost: Cost | None = None
         # Many reads are one quick pass. So a read starts on a second epoch's window, unasked, only
         # once its ranks have been at it for as long as they waited for their first round.
@@ -125,6 +125,7 @@ class Read:
                 window, key, submitted, [], key == window.key and self._is_cheap(window)
             )
             self._windows.put_nowait(started)
+            self.runs[0].expect(len(pools) + self._ahead)
             for pool in pools:
                 await self.changes.until(lambda n=submitted: n < self._wanted + self._ahead)  # type: ignore[misc]
                 started.tickets.append(self.runs[0].submit([pool] if started.is_fused else pool))

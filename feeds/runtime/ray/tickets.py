@@ -95,6 +95,10 @@ class Tickets:
             lambda output: loop.call_soon_threadsafe(self._receive, output),
         )
 
+    def expect(self, tickets: int) -> None:
+        """So many will soon be submitted. Each run of Ray Data takes a while to start."""
+        self._execution.least_run = tickets
+
     def submit(self, item: Any) -> Ticket:
         self._tickets[number := next(self._numbers)] = ticket = Ticket(item, self.needs)
         self._execution.allow(number + 1)
