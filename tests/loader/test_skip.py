@@ -92,7 +92,7 @@ def test_a_loop_ends_if_its_end_is_skipped():
 @pytest.mark.usefixtures("ray_cluster")
 @pytest.mark.slow
 def test_on_ray():
-    feed = FEEDS["filtered steps"]().random_map(jitter)
+    feed = FEEDS["filtered"]().repeat(steps=60)
     expected = batches(feed.loader(local=True))
     with feed.loader() as loader:
         assert taken(loader, 2) == expected[:2]

@@ -47,6 +47,7 @@ def free_gpus():
     return ray.available_resources().get("GPU", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ray_cluster")
 def test_a_loader_builds_a_model_once_over_windows_and_epochs(stored, log):
     plain = stored.map(gpus_of_reader).shuffle(window=200)
