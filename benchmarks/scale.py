@@ -9,7 +9,7 @@ import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ CHUNK_BYTES = 16 << 20
 CHUNK_ROWS = 4096
 RANKS_PER_NODE = 8
 BATCH = 64
+PROCESSES = 4  # that hold the simulated ranks
 
 
 class Simulated(feeds.Source):
@@ -121,7 +122,7 @@ def cost(feed: feeds.Feed, ranks: int, dealers: int, hosts: list[Any], windows: 
         for _ in range(count):  # in step, as training keeps them
             ray.get([node.take.remote(1) for node in nodes])
 
-    take(3 * dealers)
+    take(2 * dealers + 2)
     before = dealer_seconds()
     take(windows)
     seconds = dealer_seconds() - before
@@ -140,50 +141,61 @@ def first_batch_seconds(feed: feeds.Feed) -> float:
 
 def report(label: str, ranks: int, found: Cost) -> None:
     print(
-        f"{label:58}{1000 * found.seconds:5.0f} ms of dealer CPU for "
+        f"{label:66}{1000 * found.seconds:5.0f} ms of dealer CPU for "
         f"{found.window_bytes / 2**30:.1f} GiB: {found.cap(ranks):,.0f} MB/s a rank",
         flush=True,
     )
+
+
+def references(feed: feeds.Feed, ranks: int) -> float:
+    """About how many a rank is given for a window: its node's blocks, and one on each side."""
+    seating, pools = Seating(ranks, RANKS_PER_NODE), feed._recipe.default_layout().pools
+    return seating.stripes(pools) * pools / seating.nodes + 2
+
+
+def on_simulated_nodes(feed: feeds.Feed, nodes: int, windows: int) -> Cost:
+    """Each rank is a process, and its node pulls its blocks from the head."""
+    head = {"num_cpus": 2, "object_store_memory": 2**30, "include_dashboard": False}
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        added = [cluster.add_node(num_cpus=0, object_store_memory=2**28) for _ in range(nodes)]
+        ray.init(address=cluster.address, logging_level=logging.ERROR)
+        places = [NodeAffinitySchedulingStrategy(node.node_id, soft=False) for node in added]
+        hosts = [place for place in places for _ in range(RANKS_PER_NODE)]
+        return cost(feed, len(hosts), 1, hosts, windows)
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
 
 
 def main() -> None:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--chunks", type=int, default=1_000_000)
     flags.add_argument("--ranks", type=int, default=256)
-    flags.add_argument("--windows", type=int, default=24)
+    flags.add_argument("--windows", type=int, default=16)
     flags.add_argument("--nodes", type=int, default=4, help="simulated ones, to check the method")
     args = flags.parse_args()
     feed = feeds.from_source(Simulated(args.chunks, CHUNK_ROWS)).shuffle().batch(BATCH)
-    with measure.local_ray():
+    ranks, few, shared = args.ranks, args.nodes * RANKS_PER_NODE, ["DEFAULT"] * PROCESSES
+    measured = []
+    with measure.local_ray(2**30):
         print(f"{args.chunks:,} chunks: first batch after {first_batch_seconds(feed):.1f} s, cold")
-        several = requests.dealers_for(feed._recipe, Seating(args.ranks, RANKS_PER_NODE))
+        several = requests.dealers_for(feed._recipe, Seating(ranks, RANKS_PER_NODE))
         for dealers in sorted({1, several}):
-            found = cost(feed, args.ranks, dealers, ["DEFAULT"] * 4, args.windows)
-            report(f"{args.ranks} ranks in 4 processes, {dealers} dealer(s):", args.ranks, found)
-        ranks = args.nodes * RANKS_PER_NODE
-        if args.nodes:
-            found = cost(feed, ranks, 1, ["DEFAULT"] * args.nodes, args.windows)
-            report(f"{ranks} ranks on one node, dealt as to {args.nodes}:", ranks, found)
-    if args.nodes:
-        cluster = Cluster(
-            initialize_head=True,
-            head_node_args={
-                "num_cpus": 2,
-                "object_store_memory": 2**30,
-                "include_dashboard": False,
-            },
-        )
-        try:
-            added = [
-                cluster.add_node(num_cpus=0, object_store_memory=2**28) for _ in range(args.nodes)
-            ]
-            ray.init(address=cluster.address, logging_level=logging.ERROR)
-            hosts = [NodeAffinitySchedulingStrategy(node.node_id, soft=False) for node in added]
-            found = cost(feed, ranks, 1, hosts, args.windows)
-            report(f"{ranks} ranks on {args.nodes} nodes, which pull their blocks:", ranks, found)
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
+            measured.append(cost(feed, ranks, dealers, shared, args.windows))
+            report(
+                f"{ranks} ranks in {PROCESSES} processes, {dealers} dealer(s):", ranks, measured[-1]
+            )
+        together = cost(feed, few, 1, shared, args.windows)
+        report(f"{few} ranks in {PROCESSES} processes:", few, together)
+    apart = on_simulated_nodes(feed, args.nodes, args.windows)
+    report(f"{few} ranks in processes of their own, on {args.nodes} nodes:", few, apart)
+    # A dealer tracks each process that holds a reference, which shared processes hide.
+    each = max(apart.seconds - together.seconds, 0) / (few - PROCESSES) / references(feed, few)
+    more = each * (ranks - PROCESSES) * references(feed, ranks)
+    for found in measured:
+        label = f"Derived: {ranks} ranks in processes of their own, {found.dealers} dealer(s):"
+        report(label, ranks, replace(found, seconds=found.seconds + more))
 
 
 if __name__ == "__main__":

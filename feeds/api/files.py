@@ -8,7 +8,8 @@ from feeds.api.feed import Feed
 from feeds.core.errors import RecipeError
 from feeds.formats.files.source import FilesSource
 from feeds.recipe.recipe import Recipe
-from feeds.storage.places import Stores, full_path
+from feeds.storage.places import full_path
+from feeds.storage.stores import Stores
 
 Path = str | PathLike[str]
 

@@ -15,7 +15,8 @@ from feeds.formats.parquet.patterns import natural_order
 from feeds.formats.parquet.source import ParquetSource
 from feeds.recipe.recipe import Recipe
 from feeds.storage.cache import DEFAULT_BYTES, DiskCache
-from feeds.storage.places import Stores, full_path, is_url
+from feeds.storage.places import full_path, is_url
+from feeds.storage.stores import Stores
 
 Path = str | PathLike[str]
 

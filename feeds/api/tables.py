@@ -12,7 +12,8 @@ from feeds.formats.parquet.filters import as_expression
 from feeds.formats.tables.delta import delta_version
 from feeds.formats.tables.iceberg import iceberg_version
 from feeds.formats.tables.source import TableSource
-from feeds.storage.places import Stores, full_path
+from feeds.storage.places import full_path
+from feeds.storage.stores import Stores
 
 
 def read_delta(

@@ -19,7 +19,7 @@ from feeds.formats.text.jsonl import JsonLines
 from feeds.formats.text.listing import list_files
 from feeds.formats.text.source import TextSource
 from feeds.recipe.recipe import Recipe
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 
 def read_jsonl(

@@ -11,6 +11,7 @@ from feeds.core.tally import Tally
 from feeds.loader.inline import Reading, inline_batches
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE
+from feeds.recipe.fetching import fetching
 from feeds.stages.base import NativeStage
 from feeds.stages.functions import Function
 from feeds.tasks.rounds import Key, Round
@@ -71,6 +72,7 @@ class _Clock:
 
 def profile(feed: Feed, seconds: float, step_time: float | None, ranks: int) -> Report:
     recipe = (feed if feed._recipe.batching else feed.batch(DEFAULT_BATCH))._recipe
+    recipe = fetching(recipe)
     assert recipe.batching
     plan = Plan(recipe, recipe.default_layout(), HERE)
     # A window of one pool costs a row as much as any other, and is read within the time.

@@ -20,7 +20,8 @@ from feeds.formats.parquet.patterns import is_hidden
 from feeds.formats.source import ListedSource
 from feeds.formats.text import csv
 from feeds.formats.text.listing import has_ending
-from feeds.storage.places import Stores, full_path, joined
+from feeds.storage.places import full_path, joined
+from feeds.storage.stores import Stores
 
 TEXT_ARGUMENTS = ("types", "encoding", "compression")
 FORMATS = {  # with the arguments that --option may give

@@ -15,7 +15,7 @@ from feeds.core.warning import running_tally
 from feeds.order.arrays import Array, offsets_of
 from feeds.storage.ahead import READS_AHEAD
 from feeds.storage.base import File
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 AHEAD_BYTES = 64 << 20
 

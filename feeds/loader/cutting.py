@@ -12,7 +12,7 @@ from feeds.loader.shares import Share, shares
 from feeds.loader.steps import Steps, first_unit, steps
 from feeds.order.cursor import Cursor
 from feeds.order.layout import Layout
-from feeds.runtime.server import Delivery, Server, Stopped
+from feeds.runtime.server import SPARING, Delivery, Server, Stopped
 from feeds.tasks.rounds import Lost
 
 JOIN_S = 5.0
@@ -67,13 +67,16 @@ class Cutting:
     def _sparingly(self, own: Iterator[Share], stop: threading.Event) -> Iterator[Share]:
         """Many reads are one quick pass, which a second epoch's window would only slow down.
 
-        So that is not asked for until it is needed, or the first has lasted twice its wait.
+        So that is not asked for until it is needed, or the first has lasted some times its wait.
         """
         began, until = time.monotonic(), 0.0
         made = 0
         for share in own:
             made += 1
-            until, header = until or 2 * time.monotonic() - began, share.header
+            until, header = (
+                until or began + (1 + SPARING) * (time.monotonic() - began),
+                share.header,
+            )
             yield share
             del share
             if header.ends_epoch:

@@ -9,6 +9,7 @@ WINDOW_CHUNKS = 256
 MIN_WINDOW_BYTES = 64 << 20
 MAX_WINDOW_BYTES = 2 << 30
 GROWING_WINDOW_BYTES = 256 << 20  # where a function before the shuffle may make rows larger
+CLUSTER_BYTES = 1 << 40  # such data gets twice those, as every rank asks its dealer for each window
 MIN_CHUNKS = 4
 
 POOL_BYTES = 64 << 20
@@ -82,6 +83,7 @@ class Sizes:
 
     def default_window(self, *, may_grow: bool) -> int:
         most_bytes = GROWING_WINDOW_BYTES if may_grow else MAX_WINDOW_BYTES
+        most_bytes *= 2 if self.total_bytes >= CLUSTER_BYTES else 1
         wanted = max(WINDOW_CHUNKS * self.total_bytes // self.chunks, MIN_WINDOW_BYTES)
         return min(self._rows_of_windows(self.total_bytes // wanted), self.rows_within(most_bytes))
 

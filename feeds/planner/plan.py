@@ -32,6 +32,7 @@ from feeds.tasks.work import Work
 
 # The order is the same for any number of rounds.
 ROUND_BYTES = 320 << 20  # for each node; a rank holds two or three rounds
+MAX_ROUND_BYTES = 1 << 30  # where the object store has room
 SLICED_ROUND_BYTES = 128 << 20
 SHARED_ROUND_BYTES = 4 << 30  # where rows share cells, each round would carry nearly all of them
 
@@ -88,7 +89,9 @@ class Plan:
     def check(self, epoch: int) -> int:
         return self._supply.check(epoch)
 
-    def work(self, seating: Seating | None = None, *, expand_late: bool = True) -> Work:
+    def work(
+        self, seating: Seating | None = None, *, expand_late: bool = True, round_bytes: int = 0
+    ) -> Work:
         """For ranks that are seated so, or else for a pass."""
         recipe, stages = self.recipe, self._slice_stages
         if self._only_expands(
@@ -100,7 +103,11 @@ class Plan:
             stages = SliceStages(choosing=nothing, making=nothing, layout=self.layout, rows=rows)
         if stages and self.layout.is_dry:
             stages = replace(stages, only_chooses=True)
-        most = ROUND_BYTES * seating.nodes if seating and not stages else SLICED_ROUND_BYTES
+        most = (
+            max(ROUND_BYTES * seating.nodes, min(round_bytes, MAX_ROUND_BYTES))
+            if seating and not stages
+            else SLICED_ROUND_BYTES
+        )
         if recipe.before(self.border).shares_cells:
             most = max(most, SHARED_ROUND_BYTES)
         work = Work(

@@ -65,9 +65,7 @@ def default_timeout() -> float:
 def with_progress(results: Iterator[T], total: int | None, doing: str) -> Iterator[T]:
     """Shows a bar on a terminal once a pass has taken a second, and nothing in a log."""
     is_quiet = not (sys.stderr and sys.stderr.isatty())
-    with tqdm(
-        desc=doing, total=total, unit="part", delay=1, leave=False, disable=is_quiet
-    ) as bar:
+    with tqdm(desc=doing, total=total, unit="part", delay=1, leave=False, disable=is_quiet) as bar:
         for result in results:
             yield result
             bar.update()

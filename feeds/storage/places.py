@@ -1,15 +1,11 @@
-"""Paths as users give them, and the store behind each."""
+"""Paths and URLs as users give them."""
 
 import os
 import re
-from collections.abc import Mapping
-from typing import Any
 from urllib.parse import unquote
 
 from feeds.core.errors import RecipeError
-from feeds.storage.base import GS, Store
-from feeds.storage.cache import DiskCache
-from feeds.storage.local import LocalStore
+from feeds.storage.base import GS
 
 # pathlib makes "gs:/bucket" of a URL. Under any other name, "run:/a" is a local path.
 _KNOWN_SCHEMES = "gs|gcs|file|s3|s3a|az|azure|abfs|abfss|hdfs|hf|http|https|tiledb|mem"
@@ -68,31 +64,3 @@ def parent(path: str) -> str:
     """The folder that holds `path`. A root is its own."""
     root, names = split(path)
     return joined(root, "/".join(names[:-1])) if names[1:] else root
-
-
-class Stores:
-    """Finds the store for a path. A store's library is loaded only when a path needs it."""
-
-    def __init__(self, options: Mapping[str, Any] | None, cache: DiskCache | None = None) -> None:
-        if options is not None and not isinstance(options, Mapping):
-            raise RecipeError(f"storage_options must be a dict, not {type(options).__name__}.")
-        self._options, self._cache = dict(options or {}), cache
-        self._local = LocalStore()
-        self._remote: dict[str, Store] = {}
-
-    def __getitem__(self, path: str) -> Store:
-        if path.startswith("/") or not is_url(path):
-            return self._local
-        root = GS if path.startswith(GS) else split(path)[0]
-        if root not in self._remote:
-            self._remote[root] = self._connect(root)
-        return self._remote[root]
-
-    def _connect(self, root: str) -> Store:
-        if root == GS:
-            from feeds.storage.gcs import GcsStore
-
-            return GcsStore(self._options, self._cache)
-        from feeds.storage.fsspec_store import FsspecStore
-
-        return FsspecStore(root, self._options, self._cache)

@@ -41,7 +41,7 @@ def window_of(chunks, nbytes, window=None, before=lambda feed: feed):
         (1024, 2 * MB, None, ({256}, 8)),
         (4096, 32 << 10, None, ({2048}, 5)),  # at least 64 MiB, in pools of 500,000 rows
         (512, 16 * MB, None, ({128}, 32)),  # at most 2 GiB
-        (131_072, 16 * MB, None, ({128}, 4)),  # 2 TiB have large pools
+        (131_072, 16 * MB, None, ({256}, 8)),  # 2 TiB have larger windows and pools
         (24, 200 * MB, None, ({8}, 8)),
         (48, 32 * MB, "all", ({48}, 24)),
         (48, 32 * MB, "0.5 GiB", ({16}, 8)),

@@ -46,7 +46,7 @@ def test_a_node_is_dealt_the_blocks_of_its_run_and_their_neighbours():
     pools = np.array([[800, 0, 800]] * 4)
     header = Header(key=key(0), next_key=key(1), rows=3200, pools=pools, blocks=32)
     kept, seating = Kept(Round(header, range(32))), Seating(256, 8)
-    assert [list(kept.dealt_to(rank, seating).refs) for rank in (0, 83, 255)] == [
+    assert [list(kept.dealt_to(rank, seating)[1]) for rank in (0, 83, 255)] == [
         [0, 1],
         [9, 10, 11],
         [30, 31],

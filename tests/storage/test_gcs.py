@@ -19,7 +19,7 @@ from feeds import DataError, FeedWarning, RecipeError
 from feeds.core.errors import StorageError
 from feeds.core.tally import Tally
 from feeds.storage import gcs_client
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 from tests.gcs_emulator import ALL_FAILURES
 from tests.parquet_files import epoch, parquet_bytes, pieces, stored, write
 from tests.reading import batches

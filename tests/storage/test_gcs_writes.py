@@ -9,7 +9,7 @@ import pytest
 import feeds
 from feeds.core.errors import DataError, StorageError
 from feeds.storage import gcs_client
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 from tests.parquet_files import parquet_bytes, stored
 
 RANDOM = np.random.default_rng(0)

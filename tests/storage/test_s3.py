@@ -14,7 +14,7 @@ import feeds
 from feeds import DataError, RecipeError
 from feeds.cli.targets import open_target
 from feeds.formats.text import blocks
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 from tests.parquet_files import parquet_bytes, source_of, stored
 
 

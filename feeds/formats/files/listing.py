@@ -15,7 +15,8 @@ from feeds.formats.parquet.listing import _common_folder, root_and_pattern
 from feeds.order.arrays import Array
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, Store
-from feeds.storage.places import Stores, joined, parent
+from feeds.storage.places import joined, parent
+from feeds.storage.stores import Stores
 
 # What systems and tools leave in a folder. A leading _ is no sign: cameras write _DSC0001.JPG.
 STRAY = re.compile(

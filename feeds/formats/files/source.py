@@ -21,7 +21,8 @@ from feeds.core.tally import Tally
 from feeds.formats.files.listing import list_files
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.order.arrays import offsets_of, ranges
-from feeds.storage.places import Stores, joined
+from feeds.storage.places import joined
+from feeds.storage.stores import Stores
 
 # Saved states count in chunks, so these never change.
 LEAST_CHUNKS = 256

@@ -24,7 +24,7 @@ from feeds.formats.parquet.partitions import Partitions, Values, find_partitions
 from feeds.formats.parquet.table_columns import TableColumns
 from feeds.order.arrays import Array
 from feeds.storage.base import File, Range
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 FILTERED_ROWS = "filter="
 FILTERED_FILES = "files that filter= ruled out"

@@ -14,7 +14,7 @@ from feeds.formats.parquet.chunk_records import check_records
 from feeds.formats.parquet.footer import FORMAT_ERRORS, BadFile, Footer, read_footers
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import Range
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 HEADS, SAMPLES_A_CHUNK, SAMPLE_BYTES = 32, 8, 16 << 10
 

@@ -18,7 +18,7 @@ from feeds.formats.parquet.file_schema import FileSchema, file_schema_of
 from feeds.formats.parquet.pandas_index import named_ranges
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, Range
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 MAGIC, ENCRYPTED_MAGIC = b"PAR1", b"PARE"
 TRAILER = 8  # the footer's length and the magic

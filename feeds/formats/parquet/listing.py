@@ -12,7 +12,8 @@ from feeds.formats.parquet import marker, path_warnings, patterns, table_logs
 from feeds.formats.parquet.spark_commits import uncommitted
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import AccessError, File, Store
-from feeds.storage.places import Stores, is_url, joined, parent, split
+from feeds.storage.places import is_url, joined, parent, split
+from feeds.storage.stores import Stores
 
 
 @dataclass(frozen=True)

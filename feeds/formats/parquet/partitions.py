@@ -19,7 +19,8 @@ from feeds.formats.parquet.columns import type_name
 from feeds.formats.parquet.listing import Listing
 from feeds.formats.parquet.patterns import is_pair
 from feeds.storage.base import AccessError
-from feeds.storage.places import Stores, joined
+from feeds.storage.places import joined
+from feeds.storage.stores import Stores
 
 NULL = "__HIVE_DEFAULT_PARTITION__"
 TEXT = pa.large_string()

@@ -6,7 +6,8 @@ from functools import cache
 from itertools import pairwise
 
 from feeds.formats.parquet import marker, patterns
-from feeds.storage.places import Stores, joined
+from feeds.storage.places import joined
+from feeds.storage.stores import Stores
 
 
 def underscored(root: str, pattern: Sequence[str], listed: Iterable[str]) -> Iterator[str]:

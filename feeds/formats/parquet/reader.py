@@ -29,7 +29,7 @@ from feeds.formats.parquet.int96 import warn_of_nanoseconds
 from feeds.formats.parquet.table_columns import TableColumns
 from feeds.storage.ahead import made_ahead
 from feeds.storage.base import Opened
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 JOINED_BYTES = 8 << 20  # small row groups of a file are decoded together, up to this
 STREAMED_BYTES = 96 << 20  # a larger row group is decoded in pieces

@@ -21,7 +21,7 @@ from feeds.formats.parquet.reader import GroupSpan, RowGroupReader
 from feeds.formats.parquet.snapshot import BAD, Snapshot, load_snapshot
 from feeds.formats.parquet.spelling import spelled, spelled_in_version_1
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 
 class ParquetSource(ListedSource):

@@ -10,7 +10,8 @@ from feeds.core.errors import DataError
 from feeds.formats.parquet import table_logs
 from feeds.formats.parquet.table_logs import LOG_ERRORS, Logs, contents, files_in
 from feeds.storage.base import Store
-from feeds.storage.places import Stores, joined
+from feeds.storage.places import joined
+from feeds.storage.stores import Stores
 
 _BATCH = re.compile(r"(\d+)(\.compact)?")
 _TRANSACTION = re.compile(r"-tid-(\d+)-[^/]*$")  # in the names of Databricks' files

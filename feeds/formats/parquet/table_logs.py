@@ -20,7 +20,8 @@ from feeds.core.errors import DataError
 from feeds.formats.parquet import patterns
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import AccessError, File, Store
-from feeds.storage.places import Stores, is_url, joined, parent
+from feeds.storage.places import is_url, joined, parent
+from feeds.storage.stores import Stores
 
 R = TypeVar("R")
 

@@ -29,7 +29,8 @@ from feeds.formats.parquet.footer import MAGIC
 from feeds.formats.parquet.marker import Marker
 from feeds.formats.parquet.receipts import Sizes, Unfinished
 from feeds.storage.base import AccessError, File, Store
-from feeds.storage.places import Stores, full_path, joined
+from feeds.storage.places import full_path, joined
+from feeds.storage.stores import Stores
 
 GROUP_BYTES = 16 << 20  # decoded; a shuffle mixes whole row groups, so it wants many
 GROUPS_PER_FILE = 8

@@ -16,7 +16,7 @@ from feeds.formats.parquet.partitions import Partitions, Values
 from feeds.formats.parquet.source import ParquetSource
 from feeds.formats.parquet.table_columns import TableColumns
 from feeds.storage.ahead import read_ahead
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from feeds.core.errors import DataError
 from feeds.formats.parquet.footer import one_line
 from feeds.formats.text.dialect import Dialect, Header
 from feeds.storage.base import File
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 CHUNK_BYTES = 4 << 20
 OVERHANG_BYTES = 64 << 10  # fetched with a chunk, in the hope that its last line ends there

@@ -8,7 +8,7 @@ from feeds.formats.parquet import listing, patterns
 from feeds.formats.text.blocks import CODECS
 from feeds.storage.ahead import read_ahead
 from feeds.storage.base import File, Store
-from feeds.storage.places import Stores
+from feeds.storage.stores import Stores
 
 
 def list_files(paths: Sequence[str], stores: Stores, endings: Sequence[str]) -> list[File]:

@@ -39,7 +39,7 @@ class _Seen:
 
 
 @dataclass(frozen=True)
-class Survey:
+class TextFindings:
     kinds: Kinds
     is_whole: bool
     rows: Array  # (chunks,); estimates unless `is_whole`
@@ -48,7 +48,7 @@ class Survey:
     nulls: dict[str, int]  # in the text that was seen
 
 
-def survey(blocks: Blocks, chunks: Sequence[TextChunk]) -> Survey:
+def survey(blocks: Blocks, chunks: Sequence[TextChunk]) -> TextFindings:
     sizes = np.array(
         [(c.stop - c.start) * (PACKING if blocks.codec(c.file) else 1) for c in chunks]
     )
@@ -70,7 +70,7 @@ def survey(blocks: Blocks, chunks: Sequence[TextChunk]) -> Survey:
             )
     total = sum(one.rows for one in seen)
     nulls = {name: total - sum(one.values[name] for one in seen) for name in kinds}
-    return Survey(kinds, is_whole, rows, nbytes, [one.checksum for one in seen], nulls)
+    return TextFindings(kinds, is_whole, rows, nbytes, [one.checksum for one in seen], nulls)
 
 
 def _look(blocks: Blocks, most: int | None, chunk: TextChunk) -> _Seen:

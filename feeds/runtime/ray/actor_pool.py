@@ -19,7 +19,6 @@ import pyarrow as pa
 import ray
 import ray.data
 from ray.data import DataContext
-from ray.data._internal.execution.interfaces import BlockEntry, RefBundle
 from ray.data.block import BlockMetadata
 
 from feeds.planner.runner import Needs
@@ -28,9 +27,11 @@ from feeds.runtime.ray.packing import pack
 from feeds.runtime.ray.ray_data import (
     DATASET,
     IDLE_POLL_S,
+    BlockEntry,
     Execution,
     Executor,
     Output,
+    RefBundle,
     configure,
     count_try,
 )

@@ -50,10 +50,10 @@ class DealerClient(Server):
                 for other in self.links:  # so that each starts on its own first window
                     if other is not link:
                         other.find()[0].round.remote(request)
-            dealt = self._dealt(link, request, stop)
-            header = pickle.loads(dealt.header)
+            pickled, refs = self._dealt(link, request, stop)
+            header = pickle.loads(pickled)
             return Round(
-                header, range(header.blocks), partial(self._load, link, request, dealt, stop)
+                header, range(header.blocks), partial(self._load, link, request, refs, stop)
             )
 
         return next_round
@@ -85,14 +85,14 @@ class DealerClient(Server):
         self,
         link: DealerLink,
         request: Request,
-        dealt: Dealt,
+        dealt: dict[int, Any],
         stop: threading.Event,
         numbers: list[int],
     ) -> list[Rows]:
-        if others := [number for number in numbers if number not in dealt.refs]:
+        if others := [number for number in numbers if number not in dealt]:
             more = link.call(lambda d: d.blocks.remote(request.form, request.key, others), stop)
-            dealt.refs.update(zip(others, more, strict=True))
-        refs = [dealt.refs[number] for number in numbers]
+            dealt.update(zip(others, more, strict=True))
+        refs = [dealt[number] for number in numbers]
         on_wait = partial(cluster.Wait(link.delivery.timeout).check_blocks, self._needs)
         try:
             return [unpack(block) for block in link.get(refs, stop, on_wait)]

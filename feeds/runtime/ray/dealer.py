@@ -84,10 +84,9 @@ class Dealer:
         if form.dealer_of(key) != self._number:  # it only came to start this dealer's windows
             return Waiting(None, started=True)
         if key not in read.kept.rounds:
-            read.changes.notify()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(POLL_S):
-                    await read.changes.until(lambda: read.failure or not read.kept.is_to_come(key))
+                    await read.dealable.until(lambda: read.failure or not read.kept.is_to_come(key))
         if kept := read.kept.rounds.get(key):
             return kept.dealt_to(request.rank, form.seating)
         if read.failure:
@@ -160,8 +159,10 @@ class Dealer:
         self._unseen.discard(member)
 
         def serves(read: Read) -> bool:
-            if read.form != form or key in read.kept.rounds:
-                return read.form == form
+            if not (read.form is form or read.form == form):
+                return False
+            if key in read.kept.rounds:
+                return True
             is_on_it = read.kept.places.get(member, (None,))[0] == origin
             return (is_on_it or key in (read.origin, read.kept.lead)) and read.kept.is_to_come(key)
 
@@ -171,7 +172,10 @@ class Dealer:
                 return None
             name = next(self._names)
             self._reads[name] = read = Read(name, plan, form, self._delivery, self._number, key)
+        is_ahead = key > read.kept.lead
         read.kept.ask(member, origin, key)
+        if is_ahead:
+            read.changes.notify()
         self._detach(member, but=read)
         # Ranks on other reads may be about to follow, as after load_state_dict.
         is_whole = len(read.kept.places) == len(self._present) and not self._unseen
@@ -184,7 +188,7 @@ class Dealer:
     def _detach(self, member: int, but: Read | None = None) -> None:
         for name, read in list(self._reads.items()):
             if read is not but:
-                read.kept.places.pop(member, None)
+                read.kept.forget(member)
                 if not read.kept.places:
                     self._reads.pop(name).close()
 

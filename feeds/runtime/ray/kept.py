@@ -1,6 +1,7 @@
 """The rounds of one read that a dealer still holds, and how far each loader has come."""
 
 import pickle
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,7 +28,7 @@ class Kept:
             if header.pools is not None and not header.ends_epoch:
                 own = header.blocks_between(first / seating.ranks, stop / seating.ranks)
                 numbers = numbers[max(own.start - 1, 0) : own.stop + 1]
-            self._dealt[first] = Dealt(self._header, {number: blocks[number] for number in numbers})
+            self._dealt[first] = (self._header, {number: blocks[number] for number in numbers})
         return self._dealt[first]
 
     @cached_property
@@ -42,6 +43,7 @@ class KeptRounds:
         self.lead = origin  # the furthest round that any loader has asked for
         self.places: dict[int, tuple[Key, Key]] = {}  # each loader's origin, and its last request
         self.rounds: dict[Key, Kept] = {}  # in order
+        self._asked: Counter[Key] = Counter()  # the places, counted
         self._last: Key | None = None  # that was made
 
     @property
@@ -52,8 +54,16 @@ class KeptRounds:
         return self._last is None or key > self._last
 
     def ask(self, member: int, origin: Key, key: Key) -> None:
+        self.forget(member)
         self.places[member] = (origin, key)
+        self._asked[key] += 1
         self.lead = max(self.lead, key)
+
+    def forget(self, member: int) -> None:
+        if place := self.places.pop(member, None):
+            self._asked[key := place[1]] -= 1
+            if not self._asked[key]:
+                del self._asked[key]
 
     def put(self, one: Round) -> None:
         self._last = one.header.key
@@ -64,7 +74,7 @@ class KeptRounds:
         behind = [key for key in self.rounds if key < self.lead]
         if len(behind) <= spare:
             return
-        slowest = min(key for _, key in self.places.values())
+        slowest = min(self._asked)
         passed = 0 if awaited else sum(key < slowest for key in behind) - spare
         nbytes = sum(self.rounds[key].round.header.nbytes for key in behind)
         for index, key in enumerate(behind):

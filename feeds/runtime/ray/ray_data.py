@@ -34,6 +34,8 @@ from ray.data._internal.execution.backpressure_policy import (
     ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY,
     BackpressurePolicy,
 )
+from ray.data._internal.execution.interfaces import BlockEntry as BlockEntry
+from ray.data._internal.execution.interfaces import RefBundle as RefBundle
 
 from feeds.core.errors import FeedError
 from feeds.runtime.ray.packing import pack, unpack

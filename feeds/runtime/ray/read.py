@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from feeds.core.errors import FeedError
@@ -14,7 +15,7 @@ from feeds.runtime.ray import cluster
 from feeds.runtime.ray.kept import KeptRounds
 from feeds.runtime.ray.requests import Form, Waiting
 from feeds.runtime.ray.tickets import MIN_ALLOWANCE, Changes, Ticket, Tickets
-from feeds.runtime.server import Delivery
+from feeds.runtime.server import SPARING, Delivery
 from feeds.tasks.pools import Pool, Window
 from feeds.tasks.rounds import Cost, Key, Lost, Round, merged
 from feeds.tasks.slices import Slicer
@@ -47,16 +48,21 @@ class Read:
         self.kept = KeptRounds(origin)
         self.failure: FeedError | None = None
         self.changes = Changes()
+        self.dealable = Changes()  # apart, so that hundreds of waiting ranks are seldom woken
         self._plan, self._options = plan, delivery.options
-        self._work = work = plan.work(form.seating, expand_late=delivery.options.expand_late)
+        self._offer, self._offer_time = cluster.capacity(plan.needs), time.monotonic()
+        # Several ranks must agree on the rounds. For one, fewer are less work for Ray Data.
+        room = self._offer.share_of_store if form.seating.ranks == 1 else 0
+        expand_late = delivery.options.expand_late
+        self._work = work = plan.work(form.seating, expand_late=expand_late, round_bytes=room)
         self._prefetched = form.seating.ranks * delivery.options.prefetched_bytes
         self._dealer = dealer
-        self._offer, self._offer_time = cluster.capacity(plan.needs), time.monotonic()
         self._ahead = self._options.pools_ahead or FIRST_POOLS_AHEAD
         self._wanted = plan.pools  # pools of this read that are needed now
+        self._welcome = 0  # and those that have room, as the rounds before them have gone
         self._cost: Cost | None = None
         # Many reads are one quick pass. So a read starts on a second epoch's window, unasked, only
-        # once its ranks have been at it for as long as they waited for their first round.
+        # once its ranks have been at it for some times as long as they waited for their first round.
         self._began, self._sparing_until = time.monotonic(), math.inf
         self._awaited: Ticket | None = None  # the task for which the ranks wait, last of all
         self._windows: asyncio.Queue[_Started] = asyncio.Queue()
@@ -83,7 +89,7 @@ class Read:
 
     def fail(self, error: FeedError) -> None:
         self.failure = self.failure or error
-        self.changes.notify()
+        self.dealable.notify()
 
     def close(self) -> None:
         self.fail(Lost("its read has ended"))
@@ -113,7 +119,7 @@ class Read:
     async def _submit_pools(self) -> None:
         windows, submitted = self._own_windows(), 0
         while True:
-            await self.changes.until(lambda n=submitted: n < self._wanted + self._ahead)  # type: ignore[misc]
+            await self.changes.until(partial(self._may_start, submitted, False))
             try:
                 pools = await asyncio.to_thread(next, windows)
             except Exception:  # it is due only once the ranks need that window
@@ -125,12 +131,18 @@ class Read:
                 window, key, submitted, [], key == window.key and self._is_cheap(window)
             )
             self._windows.put_nowait(started)
-            self.runs[0].expect(len(pools) + self._ahead)
+            self.runs[0].expect(len(pools))
+            is_spared = len(pools) > 1 and window.epoch > self.origin.epoch
             for pool in pools:
-                await self.changes.until(lambda n=submitted: n < self._wanted + self._ahead)  # type: ignore[misc]
+                await self.changes.until(partial(self._may_start, submitted, is_spared))
                 started.tickets.append(self.runs[0].submit([pool] if started.is_fused else pool))
                 submitted += 1
                 self.changes.notify()
+
+    def _may_start(self, pool: int, is_spared: bool) -> bool:
+        if is_spared and time.monotonic() < self._sparing_until:
+            return pool < self._wanted
+        return pool < max(self._wanted, self._welcome) + self._ahead
 
     async def _next_window(self, after: _Started | None) -> _Started:
         """It waits until all the window's pools have been submitted."""
@@ -204,9 +216,12 @@ class Read:
             if isinstance(error := one.header.error, Lost):
                 raise error
             self._warn_of_spilling(one)
-            self._sparing_until = min(self._sparing_until, 2 * time.monotonic() - self._began)
+            if self._sparing_until == math.inf:
+                spared = SPARING * (time.monotonic() - self._began)
+                self._sparing_until = time.monotonic() + spared
+                asyncio.get_running_loop().call_later(spared + 0.01, self.changes.notify)
             self.kept.put(one)
-            self.changes.notify()
+            self.dealable.notify()
             if error:
                 return
             del one
@@ -239,13 +254,8 @@ class Read:
         """The next window's pools take the place of the share of this one that has gone."""
         if (pools := started.window.pools) == 1:
             return
-        wanted = started.first + pools + int(min(share, 1) * pools)
-        delay = self._sparing_until - time.monotonic()
-        if delay > 0 and started.window.next_key.epoch > self.origin.epoch:
-            if delay < math.inf:
-                asyncio.get_running_loop().call_later(delay, self._want, wanted)
-        else:
-            self._want(wanted)
+        self._welcome = max(self._welcome, started.first + pools + int(min(share, 1) * pools))
+        self.changes.notify()
 
     def _want(self, pools: int) -> None:
         if pools > self._wanted:

@@ -43,9 +43,9 @@ class Request(NamedTuple):
     key: Key
 
 
-class Dealt(NamedTuple):
-    header: bytes  # pickled once for all ranks
-    refs: dict[int, Any]  # of the blocks that the rank is likely to need
+# A header, pickled once for all ranks, and references to the blocks that the rank is likely to
+# need. Ray takes longer to send a class of ours than a tuple.
+Dealt = tuple[bytes, dict[int, Any]]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any
 
 from feeds.core.errors import RecipeError, StateError
 from feeds.core.versions import readable_version
-from feeds.storage.places import Stores, full_path
+from feeds.storage.places import full_path
+from feeds.storage.stores import Stores
 
 VERSION = 1
 MAX_BYTES = 1 << 30
