@@ -76,7 +76,7 @@ def _common(call: str, columns: Any, types: Any, encoding: str, compression: Any
     kinds = {name: arrow_type(given) for name, given in (types or {}).items()}
     for name in (name for name, kind in kinds.items() if kind is None):
         raise RecipeError(
-            f"{call}: {types[name]!r} is no type for {name!r}. Use an Arrow type, or a name such "
+            f"{call}: {(types or {})[name]!r} is no type for {name!r}. Use an Arrow type, or a name such "
             "as 'int32', 'float64', 'bool', 'string', 'date' or 'timestamp[us]'."
         )
     return {

@@ -52,7 +52,7 @@ class Read:
         self._plan, self._options = plan, delivery.options
         self._offer, self._offer_time = cluster.capacity(plan.needs), time.monotonic()
         # Several ranks must agree on the rounds. For one, fewer are less work for Ray Data.
-        room = self._offer.share_of_store if form.seating.ranks == 1 else 0
+        room = int(self._offer.object_store_bytes / 6) if form.seating.ranks == 1 else 0
         expand_late = delivery.options.expand_late
         self._work = work = plan.work(form.seating, expand_late=expand_late, round_bytes=room)
         self._prefetched = form.seating.ranks * delivery.options.prefetched_bytes
@@ -62,7 +62,7 @@ class Read:
         self._welcome = 0  # and those that have room, as the rounds before them have gone
         self._cost: Cost | None = None
         # Many reads are one quick pass. So a read starts on a second epoch's window, unasked, only
-        # once its ranks have been at it for some times as long as they waited for their first round.
+        # once its ranks have been at it some times as long as they waited for their first round.
         self._began, self._sparing_until = time.monotonic(), math.inf
         self._awaited: Ticket | None = None  # the task for which the ranks wait, last of all
         self._windows: asyncio.Queue[_Started] = asyncio.Queue()
