@@ -1,6 +1,6 @@
 """What the jobs share outside their workers: flags, the way onto a cluster, Ray Train's configs.
 
-forecast.py is the shortest job. `fit` trains a model of your own with the loop that they all show.
+`fit` trains a model of your own with the loop that classify.py shows.
 """
 
 import argparse

@@ -1,5 +1,7 @@
+import json
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -100,3 +102,39 @@ def test_packed_feeds_mix():
 def test_a_bad_mix_is_refused(parts, weights, message):
     with pytest.raises(feeds.RecipeError, match=message):
         feeds.mix(parts and {"a": ids(0, 3)} | parts, weights=weights)
+
+
+def pieces_of_scans():
+    firsts = {"a": 0, "b": 1000}
+    scans = {
+        n: feeds.from_columns({"x": np.arange(k, k + 160).reshape(20, 8)})
+        for n, k in firsts.items()
+    }
+    return feeds.mix(scans).slide("x", feeds.SlidingWindow((2,), (2,))).shuffle(seed=3)
+
+
+def test_a_shuffle_parts_the_pieces_that_a_stage_made_of_the_mix():
+    scans = np.array(rows(pieces_of_scans(), "x"))[:, 0] // 8
+    assert len(scans) == 160
+    assert (scans[1:] == scans[:-1]).mean() < 0.1  # 0.75 without it
+
+
+def test_a_released_state_keeps_those_pieces_together():
+    saved = json.loads((Path(__file__).parent / "samples" / "state-v1-mix-slide.json").read_text())
+    with pieces_of_scans().batch(3).loader(local=True) as loader:
+        loader.load_state_dict(saved["state"])
+        assert [batch["x"][:, 0].tolist() for batch in islice(loader, 4)] == saved["next"]
+
+
+def test_each_feed_gets_draws_of_its_own():
+    def draw(columns, rng):
+        return {"draw": rng.integers(0, 2**60, len(columns["id"]))}
+
+    part = feeds.from_columns({"id": np.arange(50)}).random_map(draw)
+    assert len(set(rows(feeds.mix({"a": part, "b": part}), "draw"))) == 100
+
+
+def test_overlapping_windows_in_a_mix_cannot_be_split_by_a_column():
+    series = feeds.from_columns({"x": np.arange(50), "id": np.arange(50)}).rolling("x", 5)
+    with pytest.raises(feeds.RecipeError, match="these windows overlap"):
+        feeds.mix({"a": series, "b": series}).train_test_split(0.5, by="id")

@@ -76,8 +76,8 @@ def _common(call: str, columns: Any, types: Any, encoding: str, compression: Any
     kinds = {name: arrow_type(given) for name, given in (types or {}).items()}
     for name in (name for name, kind in kinds.items() if kind is None):
         raise RecipeError(
-            f"{call}: {(types or {})[name]!r} is no type for {name!r}. Use an Arrow type, or a name such "
-            "as 'int32', 'float64', 'bool', 'string', 'date' or 'timestamp[us]'."
+            f"{call}: {(types or {})[name]!r} is no type for {name!r}. Use an Arrow type, or a "
+            "name such as 'int32', 'float64', 'bool', 'string', 'date' or 'timestamp[us]'."
         )
     return {
         "columns": None if columns is None else column_names(columns, call),

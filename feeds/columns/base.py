@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -27,6 +27,18 @@ class Permutation:
         inverse = np.empty_like(self.destinations)
         inverse[self.destinations] = np.arange(len(inverse))
         return inverse
+
+
+class LatePermutation(Permutation):
+    """Worked out by the thread that first needs it."""
+
+    def __init__(self, find: Callable[[], Array]) -> None:
+        vars(self)["_find"] = cache(find)
+
+    @property
+    def destinations(self) -> Array:  # type: ignore[override]
+        found: Array = vars(self)["_find"]()
+        return found
 
 
 class Device(Protocol):

@@ -26,14 +26,13 @@ def merge_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
 
 def _merged(parts: Sequence[Column], order: Permutation) -> Column:
     first = parts[0]
-    if not all(first.joins(part) for part in parts) or first.field.is_ragged:
+    field = first.field
+    if not all(map(first.joins, parts)) or field.is_ragged or field.is_text or field.sparse:
         return permute(parts, order)
     if isinstance(first, Derived):
         inputs = zip(*(part.inputs for part in parts if isinstance(part, Derived)), strict=True)
         return replace(first, inputs=tuple(_merged(same, order) for same in inputs))
-    if isinstance(first, Dense | Windows | Pieces):
-        return Merged(tuple(parts), order)
-    return permute(parts, order)
+    return Merged(tuple(parts), order)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +49,7 @@ class Merged(Column):
         return sum(part.nbytes for part in self.parts)
 
     def __len__(self) -> int:
-        return len(self.order.destinations)
+        return sum(map(len, self.parts))
 
     def take(self, index: Index) -> Column:
         return permute(self.parts, self.order).take(index)
@@ -60,6 +59,8 @@ class Merged(Column):
         return Dense.concat([Dense(part.array()) for part in parts])
 
     def array(self, *, copy: bool = False) -> Array:
+        if not isinstance(self.parts[0], Dense | Windows | Pieces):
+            return permute(self.parts, self.order).array(copy=copy)
         shape = (len(self), *(size or 0 for size in self.field.shape))
         windows = [p for p in self.parts if isinstance(p, Windows) and isinstance(p.series, Dense)]
         if len(windows) == len(self.parts) and all(shape):
@@ -75,8 +76,8 @@ class Merged(Column):
         return out
 
     def on_device(self, device: Device) -> Any:
-        if isinstance(self.parts[0], Dense):
-            return device.upload(self.array())
+        if not isinstance(self.parts[0], Windows | Pieces):  # which share their cells
+            return permute(self.parts, self.order).on_device(device)
         bounds = offsets_of(np.array([len(part) for part in self.parts])).tolist()
         places, out = device.upload(self.order.destinations), None
         for part, start, stop in zip(self.parts, bounds, bounds[1:], strict=False):

@@ -54,6 +54,7 @@ class Plan:
         feed: tuple[int, ...] = (),
         slice_rows: int | None = None,
     ) -> None:
+        recipe = recipe.in_order(layout.order)
         self.recipe, self.layout, self.run, self._feed = recipe, layout, run, feed
         self._slice_rows = slice_rows
         self._first = recipe.placed_stages  # those before it run chunk by chunk

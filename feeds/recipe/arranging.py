@@ -9,7 +9,7 @@ from feeds.core.schema import column_names
 from feeds.order.dealing import Batching, Tail
 from feeds.recipe.recipe import Mix, Recipe, check_batch_schema
 from feeds.stages.rolling import Rolling
-from feeds.stages.shuffle import Shuffle, size_in_bytes
+from feeds.stages.shuffle import AFTER_MIX, Shuffle, size_in_bytes
 from feeds.stages.take import Take
 from feeds.stages.timing import Clock
 
@@ -65,14 +65,15 @@ def shuffle(recipe: Recipe, seed: int, window: int | str | None) -> Recipe:
     stage = Shuffle(
         seed=whole_number("shuffle's seed", seed, least=0),
         window=window,
-        ordinal=sum(stage.shuffles for stage in recipe.stages),
+        ordinal=sum(stage.shuffles for stage in recipe.in_order(1).stages),
     )
     shuffled = recipe.then(stage)
     if isinstance(mix := recipe.source, Mix) and not all(p.is_shuffled for p in mix.parts.values()):
         # Shuffling each feed reaches all over its data, and keeps the turns that they take.
         parts = {n: p if p.is_shuffled else shuffle(p, seed, window) for n, p in mix.parts.items()}
         # Rows that a stage has made of one row still lie together, and need a shuffle of their own.
-        kept = shuffled if any(stage.adds_rows for stage in recipe.stages) else recipe
+        again = recipe.then(replace(stage, ordinal=AFTER_MIX))
+        kept = again if any(one.adds_rows for one in recipe.stages) else recipe
         return replace(kept, source=replace(mix, parts=parts))
     if recipe.is_shuffled and window is not None:
         raise RecipeError(

@@ -115,6 +115,7 @@ def _of_parts(mix: Mix, calls_of: Callable[[Recipe], list[str]]) -> Iterator[str
 
 
 def _calls_in_version_1(recipe: Recipe) -> list[str]:
+    recipe = recipe.in_order(1)
     source, stages, batching = recipe.source, recipe.stages, recipe.batching
     if isinstance(source, Mix):
         calls = [source.label, *_of_parts(source, _calls_in_version_1)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 from feeds.core.errors import RecipeError
@@ -15,7 +16,7 @@ from feeds.stages.base import NativeStage, RowStage
 from feeds.stages.functions import Function
 from feeds.stages.resources import asked_by
 from feeds.stages.row_ids import id_columns
-from feeds.stages.shuffle import Shuffle
+from feeds.stages.shuffle import AFTER_MIX, Shuffle
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +109,12 @@ class Recipe:
             stage = stage.not_counting(self.id_columns)
         schema = None if self.schema is None else stage.output_schema(self.schema)
         return replace(self, links=(*self.links, Link(stage, schema)))
+
+    def in_order(self, order: int) -> "Recipe":
+        """Order 1 shuffled a mix's feeds, and not also the rows that stages made of the mix."""
+        stages = [link.stage for link in self.links]
+        kept = [order > 1 or not isinstance(s, Shuffle) or s.ordinal != AFTER_MIX for s in stages]
+        return self if all(kept) else replace(self, links=tuple(compress(self.links, kept)))
 
     def before(self, index: int) -> "Recipe":
         """The source and its first `index` stages."""

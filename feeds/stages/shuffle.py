@@ -13,6 +13,7 @@ from feeds.order.arrays import Array
 from feeds.order.seeds import Purpose, bits, permutation
 from feeds.stages.base import UNTOUCHED, Context, NativeStage, Spec
 
+AFTER_MIX = 1 << 20  # the ordinal of a shuffle that follows those which it gave a mix's feeds
 UNITS = {
     f"{letter}{i}b": base ** (n + 1)
     for n, letter in enumerate("kmgt")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feeds.columns.base import Index, Permutation
+from feeds.columns.base import Index, LatePermutation, Permutation
 from feeds.columns.rows import Rows, permute_rows
 from feeds.core.errors import FeedError
 from feeds.core.tally import Tally, checksum
@@ -142,19 +142,23 @@ class Round:
         header = self.header
         assert header.pools is not None
         firsts, stops = header.merge.taken(np.array([start, stop]) + header.key.offset)
-        destinations = header.merge.destinations(firsts, stops)
         pools, stripes = len(firsts), header.blocks // len(firsts)
         bounds = offsets_of(stops - firsts).tolist()
         runs = []
         for pool, first in enumerate((firsts - header.pools[:, 1]).tolist()):
             for skip in range(min(stripes, bounds[pool + 1] - bounds[pool])):
                 row, stripe = divmod(first + skip, stripes)
-                places = destinations[bounds[pool] + skip : bounds[pool + 1] : stripes]
-                runs.append((stripe * pools + pool, slice(row, row + len(places)), places))
+                own = range(bounds[pool] + skip, bounds[pool + 1], stripes)
+                runs.append((stripe * pools + pool, slice(row, row + len(own)), own))
+
+        def destinations() -> Array:
+            found = header.merge.destinations(firsts, stops)
+            if stripes == 1:
+                return found
+            return np.concatenate([found[own.start : own.stop : stripes] for _, _, own in runs])
+
         self.fetch([block for block, _, _ in runs])
-        if stripes > 1:
-            destinations = np.concatenate([places for _, _, places in runs])
-        return [self.take(block, rows) for block, rows, _ in runs], Permutation(destinations)
+        return [self.take(block, rows) for block, rows, _ in runs], LatePermutation(destinations)
 
     def between(self, start: int, stop: int) -> Rows:
         """Some consecutive rows of a round that is merged, or is one block."""
