@@ -23,10 +23,12 @@ with measure.local_ray(4 << 30):
         if path:
             loader and loader.close()
             loader = product.feed(workload, Path(path)).loader()
+            with measure.PeakMemory() as spilled_earlier:
+                pass
             with measure.PeakMemory() as used:
                 for _ in range(2):
                     sum(1 for _ in loader)
-            answer = [used.nbytes / 2**20]
+            answer = [(used.nbytes - spilled_earlier.nbytes) / 2**20]
         else:
             ids, first, seconds = timed_epoch(lambda: iter(product.unread_epoch(loader)))
             answer = [len(ids) / seconds, first]

@@ -67,6 +67,7 @@ def parse_args() -> argparse.Namespace:
     add("--side", type=common.positive, help="in pixels (224, and 56 for the shapes)")
     add("--batch-size", type=common.positive, default=32, help="in a call (%(default)s)")
     add("--skip-bad", action="store_true", help="leave out the files that cannot be decoded")
+    add("--no-gpu", action="store_true", help="run the model on CPUs, though there are GPUs")
     return flags.parse_args()
 
 
@@ -76,7 +77,7 @@ def main() -> None:
     data = args.data or common.generated(args, "shapes-1500", partial(write_shapes, count=1500))
     target = args.target or f"{common.storage(args)}/embeddings"
     side = args.side or (224 if args.data else 56)
-    gpus = int(ray.cluster_resources().get("GPU", 0))
+    gpus = 0 if args.no_gpu else int(ray.cluster_resources().get("GPU", 0))
     files = feeds.read_files(data).rename({"bytes": "image"})
     embedded = (
         files.decode_image(

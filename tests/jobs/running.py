@@ -45,7 +45,8 @@ def latest_checkpoint(run):
 def run_job(job, *args, storage=None, check=True, env=None, timeout=220):
     """`job` is a name from jobs/, or a script's path. A job that trains needs `storage`."""
     script = job if isinstance(job, Path) else ROOT / "jobs" / f"{job}.py"
-    flags = ["--storage", storage, "--name", RUN_NAME] if storage else []
+    # The shared Ray's GPUs are only numbers.
+    flags = ["--storage", storage, "--name", RUN_NAME, "--no-gpu"] if storage else []
     shared = {
         "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # a checkpoint waits for the next check

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 
 def stopped(flags, storage, at):
     """The status and the output of a job that gets Ctrl-C once it has printed `at`."""
-    place = ["--storage", storage, "--name", RUN_NAME]
+    place = ["--storage", storage, "--name", RUN_NAME, "--no-gpu"]
     command = map(str, [sys.executable, ROOT / "jobs" / "segment.py", *place, *flags])
     env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}

@@ -14,6 +14,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 import feeds
+from feeds.stages.functions import FEW_ROWS
 from tests.reading import batches
 from tests.runtime.watching import MB, dealers, eventually, store, unreclaimable_bytes
 
@@ -25,10 +26,10 @@ def ids(count):
 
 
 def bulky(log):
-    """4 pools that each grow to 250 MB. Every call leaves a file in `log`."""
+    """4 pools that each grow to 250 MB. Every call leaves a file in `log`, a byte for each row."""
 
     def grow(columns):
-        (log / uuid.uuid4().hex).touch()
+        (log / uuid.uuid4().hex).write_bytes(bytes(len(columns["id"])))
         return columns | {"bulk": np.zeros((len(columns["id"]), 50_000), np.uint8)}
 
     return ids(20_000).shuffle(window=5000).map(grow).batch(100)
@@ -100,8 +101,8 @@ def test_on_one_cpu_a_paused_feed_piles_nothing_up_and_lets_others_run(tmp_path)
         seen = [i for batch in islice(training, 2) for i in batch["id"].tolist()]
         with mixed.batch(100).loader() as validation:
             assert batches(validation) == batches(mixed.batch(100).loader(local=True))
-        calls = until_still(lambda: len(list(tmp_path.iterdir())))
-        assert calls * 128 < 20_000 / 2
+        grown = until_still(lambda: sum(call.stat().st_size for call in tmp_path.iterdir()))
+        assert grown < 20_000 / 2
         most = 0
         for batch in training:
             seen += batch["id"].tolist()
@@ -116,7 +117,8 @@ def test_on_one_cpu_a_paused_feed_piles_nothing_up_and_lets_others_run(tmp_path)
 
 def test_a_rank_that_only_prefetches_makes_no_other_read_again(tmp_path):
     def grow(columns):
-        (tmp_path / f"{columns['id'][0]}-{uuid.uuid4().hex}").touch()
+        if len(columns["id"]) > FEW_ROWS:  # or it is the trial that sizes a window's slices
+            (tmp_path / f"{columns['id'][0]}-{uuid.uuid4().hex}").touch()
         return columns | {"bulk": np.zeros((len(columns["id"]), 50_000), np.uint8)}
 
     def first_ids_of_calls():

@@ -14,6 +14,7 @@ MODULES = {"libtiledb", "main", "datatypes", "cc", "core"}
 def undocumented(file):
     tree = ast.parse(file.read_text())
     own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    own.add("_replace")  # a named tuple's public method
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (one.name for one in node.names if one.name.startswith("tiledb."))
