@@ -36,7 +36,7 @@ class LatePermutation(Permutation):
         vars(self)["_find"] = cache(find)
 
     @property
-    def destinations(self) -> Array:  # type: ignore[override]
+    def destinations(self) -> Array:
         found: Array = vars(self)["_find"]()
         return found
 
