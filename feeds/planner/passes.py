@@ -50,7 +50,10 @@ def each_part(
             # Ray keeps track of the references to blocks in a task's function, and not in its item.
             places = [(next(numbers), index) for index in range(len(parts))]
             call = partial(_run_listed, work, job, parts)
-            yield from _warned(run(call, places, Needs(needs.resources)))
+            try:
+                yield from _warned(run(call, places, Needs(needs.resources)))
+            finally:
+                parts.clear()  # Ray Data holds `call` in a cycle, until some later collection
 
 
 def counts_by_slice(

@@ -110,6 +110,7 @@ class Execution:
             self._forget(executor)
 
     def _forget(self, executor: Any) -> None:
+        executor.release_function()
         with self._changed:
             self._executors = [one for one in self._executors if one is not executor]
 
@@ -266,6 +267,11 @@ class Executor(streaming_executor.StreamingExecutor):
 
     def _consumer_idling(self) -> bool:
         return False
+
+    def release_function(self) -> None:
+        """After the run. Its operators are a cycle, which would pin the function's references."""
+        for op in list(self._topology or ()):
+            vars(op).pop("_map_transformer_ref", None)  # a cached property
 
     def running_tasks(self) -> list[Any]:
         """A reference for each, which is ready once it has ended."""
