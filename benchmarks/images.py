@@ -8,68 +8,27 @@ import contextlib
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice, repeat
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
-import pyarrow as pa
-import pyarrow.parquet as pq
-import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import feeds
-from benchmarks import measure, photos
+from benchmarks import image_products, measure, photos
+from benchmarks.peers import Epoch
 from benchmarks.photos import BATCH, SIDE
 from tests.gcs_emulator import emulator
 
 LATENCY_S = 0.03
 WARM_STEPS = 16
-GROUPS_IN_A_SHUFFLE = 10  # about 64 MiB
 
 
 class Result(NamedTuple):
     rate: float  # images a second
     labels: float  # that a full batch has, on average
     cpu: dict[str, float]  # microseconds for an image, by the kind of process
-
-
-class RowGroups(IterableDataset[dict[str, torch.Tensor]]):
-    """Each worker shuffles some row groups' encoded rows, and then decodes a batch at a time."""
-
-    def __init__(self, folder: Path) -> None:
-        files = sorted(folder.iterdir())
-        self._groups = [(f, n) for f in files for n in range(pq.read_metadata(f).num_row_groups)]
-        self._epoch = 0
-
-    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
-        worker, rng = get_worker_info(), np.random.default_rng()
-        assert worker
-        self._epoch += 1
-        order = np.random.default_rng(self._epoch).permutation(len(self._groups))
-        own = [self._groups[n] for n in order[worker.id :: worker.num_workers]]
-        held: list[pa.Table] = []
-        for start in range(0, len(own), GROUPS_IN_A_SHUFFLE):
-            for file, group in own[start : start + GROUPS_IN_A_SHUFFLE]:
-                held.append(pq.ParquetFile(file).read_row_group(group, use_threads=False))
-            table = pa.concat_tables(held)
-            table = table.take(rng.permutation(len(table)))
-            is_last = start + GROUPS_IN_A_SHUFFLE >= len(own)
-            stop = len(table) if is_last else len(table) // BATCH * BATCH
-            for rows in (table.slice(first, BATCH) for first in range(0, stop, BATCH)):
-                jpegs = rows["image"].combine_chunks().field("bytes").to_pylist()
-                arrays = {
-                    "label": np.array(rows["label"].to_pylist()),
-                    "image": photos.with_pillow(jpegs, rng),
-                }
-                yield {name: torch.from_numpy(values) for name, values in arrays.items()}
-            held = [table.slice(stop)]
-
-
-def pillow(columns: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-    return {"label": columns["label"], "image": photos.with_pillow(columns["image.bytes"], rng)}
 
 
 def decoded(rows: feeds.Feed) -> feeds.Feed:
@@ -95,8 +54,8 @@ def cpu_seconds() -> Counter[str]:
     return found
 
 
-def timed(name: str, loader: Iterable[Any], steps: int) -> Result:
-    batches = chain.from_iterable(repeat(loader))
+def timed(name: str, epoch: Epoch, steps: int) -> Result:
+    batches = chain.from_iterable(epoch() for _ in count())
     deque(islice(batches, WARM_STEPS), maxlen=0)
     before, began = cpu_seconds(), time.perf_counter()
     labels = [np.asarray(batch["label"]).copy() for batch in islice(batches, steps)]
@@ -111,7 +70,7 @@ def timed(name: str, loader: Iterable[Any], steps: int) -> Result:
 def of_feed(name: str, feed: feeds.Feed, steps: int, **options: Any) -> Result:
     measure.settle(2)
     with feed.loader(**options) as loader:
-        return timed(name, loader, steps)
+        return timed(name, loader.__iter__, steps)
 
 
 def labels_under_a_full_shuffle(rows: int) -> float:
@@ -122,7 +81,7 @@ def labels_under_a_full_shuffle(rows: int) -> float:
 def parse_args() -> argparse.Namespace:
     flags = argparse.ArgumentParser(description=__doc__)
     flags.add_argument("--data", type=Path, default=measure.parser(None).get_default("data"))
-    flags.add_argument("--rows", type=int, default=4000)
+    flags.add_argument("--rows", type=int, default=photos.ROWS)
     flags.add_argument("--epochs", type=int, default=2, help="that are timed")
     flags.add_argument("--local", action="store_true", help="also run the function without Ray")
     return flags.parse_args()
@@ -132,11 +91,15 @@ def main() -> None:
     args = parse_args()
     path, steps = photos.write(args.data, args.rows), args.epochs * -(-args.rows // BATCH)
     print(f"{'':<26}{'images/s':>9}{'labels':>8}  CPU µs an image")
-    workers: dict[str, Any] = {"num_workers": measure.CORES, "persistent_workers": True}
-    groups = RowGroups(path / "parquet")
-    peer = timed("DataLoader, Pillow", DataLoader(groups, batch_size=None, **workers), steps)
+    theirs = image_products.torch_stream("images", path / "parquet", measure.CORES, "cpu")
+    peer = timed("DataLoader, Pillow", theirs, steps)
     stored = feeds.read_parquet(path / "parquet")
-    own = stored.select(["image.bytes", "label"]).shuffle().random_map(pillow).batch(BATCH)
+    own = (
+        stored.select(["image.bytes", "label"])
+        .shuffle()
+        .random_map(photos.pillow_stage)
+        .batch(BATCH)
+    )
     if args.local:
         of_feed("Pillow, local=True", own, steps // 2, local=True)
     with emulator() as gcs, measure.local_ray(1 << 30):

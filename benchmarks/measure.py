@@ -34,11 +34,16 @@ def parser(description: str | None, names: Sequence[str] = ()) -> argparse.Argum
     return flags
 
 
+def export_root() -> None:
+    """Lets the processes that this one starts import the benchmarks."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+
+
 @contextlib.contextmanager
 def local_ray(object_store_bytes: int | None = None, cpus: int = CORES) -> Iterator[None]:
-    from ray.data import DataContext  # here, or it would count in the torch peers' memory
+    from ray.data import DataContext
 
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+    export_root()
     DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.init(

@@ -3,7 +3,6 @@
 Each figure comes from a fresh process, and is the summed PSS of all processes plus spilled bytes.
 """
 
-import contextlib
 import multiprocessing
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks import measure, product, workloads
-from benchmarks.peers import Epoch
 
 STORE_SIZES = (1 << 30, 6 << 30)
 GROWTH = 50
@@ -30,23 +28,6 @@ def consume(batches: Iterator[Any], seconds: float, step_seconds: float = 0) -> 
             time.sleep(step_seconds)
         if time.monotonic() > deadline:
             return
-
-
-def peaks_of(
-    contestant: Callable[..., Epoch], workload: str, path: Path, uses_ray: bool, seconds: float
-) -> list[float]:
-    """In MiB, at each size of the object store if it uses one."""
-    stores = STORE_SIZES if uses_ray else (None,)
-    return [in_fresh_process(_peak, contestant, workload, path, one, seconds) for one in stores]
-
-
-def _peak(
-    contestant: Callable[..., Epoch], workload: str, path: Path, store: int | None, seconds: float
-) -> int:
-    cluster = measure.local_ray(store) if store else contextlib.nullcontext()
-    with cluster, measure.PeakMemory() as peak:
-        consume(contestant(workload, path, measure.CORES)(), seconds)
-    return peak.nbytes
 
 
 def grow(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

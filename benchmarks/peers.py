@@ -1,12 +1,10 @@
-"""What a skilled user would write today for each workload: the baselines to beat.
+"""What a skilled user would write today for each workload.
 
 Each peer is a function (workload, path, cores) -> epoch, where epoch() yields shuffled batches as
-dicts of torch tensors. `decode_floor` only decodes the data on all cores: the limit for any loader.
+dicts of torch tensors. These are our own code, on Ray Data or a DataLoader; see also products.py.
 """
 
-import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,8 @@ import torch
 from benchmarks import workloads as w
 
 Arrays = dict[str, np.ndarray]
-Epoch = Callable[[], Iterator[dict[str, torch.Tensor]]]
+Batches = Iterator[dict[str, torch.Tensor]]
+Epoch = Callable[[], Batches]
 Part = str | tuple[str, int]
 PAGE_STEP = 4_000
 
@@ -86,7 +85,7 @@ def _shuffled(block: Arrays) -> Arrays:
     return {name: value.take(order, axis=0) for name, value in block.items()}
 
 
-def _cut(slabs: Iterator[Arrays], size: int, device: str) -> Iterator[dict[str, torch.Tensor]]:
+def cut(slabs: Iterable[Any], size: int, device: str) -> Batches:
     for slab in slabs:
         tensors = [torch.as_tensor(v).to(device, non_blocking=True) for v in slab.values()]
         for values in zip(*(tensor.split(size) for tensor in tensors), strict=False):
@@ -116,7 +115,7 @@ def ray_usual(workload: str, path: Path, cores: int, device: str = "cpu") -> Epo
 def ray_tuned(workload: str, path: Path, cores: int, device: str = "cpu") -> Epoch:
     """Ray Data with its per-batch cost removed by hand: whole blocks, cut in the consumer."""
     data = _ray_dataset(workload, path).map_batches(_shuffled, batch_size=None)
-    return lambda: _cut(data.iter_batches(batch_size=None), w.BATCH[workload], device)
+    return lambda: cut(data.iter_batches(batch_size=None), w.BATCH[workload], device)
 
 
 class _Slabs(torch.utils.data.IterableDataset[Arrays]):
@@ -151,21 +150,4 @@ def torch_loader(
         pin_memory=device != "cpu",
         **({} if inline else workers),
     )
-    return lambda: _cut(iter(loader), size, device)
-
-
-PEERS: dict[str, Callable[..., Epoch]] = {
-    "ray_usual": ray_usual,
-    "ray_tuned": ray_tuned,
-    "torch_usual": torch_loader,
-    "torch_tuned": partial(torch_loader, slab=32),
-    "torch_inline": partial(torch_loader, inline=True),
-}
-
-
-def decode_floor(workload: str, path: Path, cores: int) -> float:
-    """Rows a second when `cores` threads do nothing but decode."""
-    began = time.perf_counter()
-    with ThreadPoolExecutor(cores) as threads:
-        rows = sum(threads.map(lambda part: len(decode(part)), parts(workload, path)))
-    return rows / (time.perf_counter() - began)
+    return lambda: cut(iter(loader), size, device)

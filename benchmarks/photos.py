@@ -5,13 +5,14 @@ import math
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-FILES, LABELS, SIDE, BATCH = 8, 40, 224, 128
+ROWS, FILES, LABELS, SIDE, BATCH = 4000, 8, 40, 224, 128
 GROUP = 100  # rows in a row group, as Hugging Face writes images
 PHOTOS = (
     *("astronaut.png", "chelsea.png", "coffee.png", "hubble_deep_field.jpg", "ihc.png"),
@@ -51,6 +52,33 @@ def with_pillow(jpegs: Sequence[bytes], rng: np.random.Generator) -> np.ndarray:
         image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else image
         target[:] = np.asarray(image).transpose(2, 0, 1)
     return out
+
+
+def with_opencv(jpegs: Sequence[bytes], rng: np.random.Generator) -> np.ndarray:
+    """The same with simplejpeg and OpenCV's bilinear resize, which does not antialias."""
+    import cv2
+    import simplejpeg
+
+    cv2.setNumThreads(0)
+    out = np.empty((len(jpegs), 3, SIDE, SIDE), np.uint8)
+    for data, target in zip(jpegs, out, strict=True):
+        pixels = simplejpeg.decode_jpeg(data)
+        left, top, right, bottom = _crop(pixels.shape[1], pixels.shape[0], rng)
+        pixels = cv2.resize(pixels[top:bottom, left:right], (SIDE, SIDE))
+        cv2.split(cv2.flip(pixels, 1) if rng.random() < 0.5 else pixels, list(target))
+    return out
+
+
+def decoded(table: pa.Table, opencv: bool = False) -> dict[str, np.ndarray]:
+    jpegs = table["image"].combine_chunks().field("bytes").to_pylist()
+    images = (with_opencv if opencv else with_pillow)(jpegs, np.random.default_rng())
+    return {"id": np.array(table["id"]), "label": np.array(table["label"]), "image": images}
+
+
+def pillow_stage(columns: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+    """`with_pillow`, for `random_map`."""
+    others = {name: values for name, values in columns.items() if name != "image.bytes"}
+    return others | {"image": with_pillow(columns["image.bytes"], rng)}
 
 
 def _crop(width: int, height: int, rng: np.random.Generator) -> tuple[int, int, int, int]:

@@ -1,7 +1,6 @@
 """The four workloads as feeds: the public interface, with default settings."""
 
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +39,7 @@ def unread_epoch(loader: feeds.Loader) -> feeds.Loader:
     return loader
 
 
-def epochs(workload: str, path: Path, cores: int, device: str = "cpu") -> Epoch:
+def epochs(workload: str, path: Path, cores: int, device: str, local: bool = False) -> Epoch:
     """The product, in the form of a peer."""
-    loader = feed(workload, path).loader(device=device)
-
-    def epoch() -> Iterator[Any]:
-        return iter(unread_epoch(loader))
-
-    return epoch
+    loader = feed(workload, path).loader(device=device, local=local)
+    return lambda: iter(loader)

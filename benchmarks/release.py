@@ -11,10 +11,9 @@ from benchmarks import measure, workloads
 
 # It runs in either tree, so it uses only what both have.
 CONTESTANT = """
-import sys
+import sys, time
 from pathlib import Path
 from benchmarks import measure, product
-from benchmarks.compare import timed_epoch
 
 with measure.local_ray(4 << 30):
     loader = None
@@ -30,8 +29,10 @@ with measure.local_ray(4 << 30):
                     sum(1 for _ in loader)
             answer = [(used.nbytes - spilled_earlier.nbytes) / 2**20]
         else:
-            ids, first, seconds = timed_epoch(lambda: iter(product.unread_epoch(loader)))
-            answer = [len(ids) / seconds, first]
+            began, batches = time.perf_counter(), iter(product.unread_epoch(loader))
+            rows, first = len(next(batches)["id"]), time.perf_counter() - began
+            rows += sum(len(batch["id"]) for batch in batches)
+            answer = [rows / (time.perf_counter() - began), first]
         print("answer", *answer, flush=True)
     loader.close()
 """
