@@ -187,6 +187,9 @@ def column_from_arrow(values: pa.Array, origin: str = "", name: str = "") -> Col
         return _fixed(values, (kind.list_size,), origin, name)
     if isinstance(kind, LISTS):
         items = column_from_arrow(values.flatten(), origin, name)
+        if isinstance(values, pa.ListArray) and len(values) and not values.null_count:
+            offsets = values.offsets.to_numpy()
+            return Ragged(items, np.subtract(offsets, offsets[0], dtype=np.int64))
         nulls = values.is_null().to_numpy(zero_copy_only=False) if values.null_count else None
         return Ragged.of_lengths(items, list_lengths(values), nulls)
     if text := _text_type(kind):

@@ -29,6 +29,8 @@ def _merged(parts: Sequence[Column], order: Permutation) -> Column:
     field = first.field
     if not all(map(first.joins, parts)) or field.is_ragged or field.is_text or field.sparse:
         return permute(parts, order)
+    if first.shaped_by_batch:  # only the column itself knows how a batch lays it out
+        return permute(parts, order)
     if isinstance(first, Derived):
         inputs = zip(*(part.inputs for part in parts if isinstance(part, Derived)), strict=True)
         return replace(first, inputs=tuple(_merged(same, order) for same in inputs))

@@ -22,7 +22,6 @@ from feeds.core.schema import (
     require_unused,
     with_members,
 )
-from feeds.order.arrays import Array
 from feeds.stages.base import RowStage, Spec
 from feeds.stages.naming import NamingStage
 from feeds.stages.pad import as_ragged
@@ -66,11 +65,10 @@ class Jagged(NamingStage, RowStage):
         columns, names = dict(rows.columns), with_members(rows.columns, self._columns)
         given = {name: columns.pop(name) for name in names if name in columns}
         if len(given) == len(names):  # or else nothing uses the result
-            keys = tuple(_lists(column, name) for name, column in given.items())
-            counts = np.stack([key.lengths() for key in keys], axis=1, dtype=np.int32)
+            keys = [_lists(column, name) for name, column in given.items()]
             dtype = _common({column.field.dtype for column in given.values()})
-            columns[self._values] = JaggedValues(keys, dtype)
-            columns[self._lengths] = JaggedLengths(Dense(counts))
+            columns[self._values] = values = JaggedValues.narrowed(keys, dtype)
+            columns[self._lengths] = JaggedLengths(values.counts)
         return rows.with_columns(columns)
 
     def __str__(self) -> str:
@@ -101,12 +99,4 @@ def _lists(column: Column, name: str) -> Ragged:
         narrow = items.inputs[0]
         if np.can_cast(dtype_of(narrow.field.dtype), dtype_of(items.field.dtype)):
             items = narrow
-    lists = Ragged(items, lists.offsets, lists.picks)
-    # A shuffle's order is applied here, at once: short lists cost far more to pick a few at a time.
-    return Ragged.of_lengths(Dense(_narrowed(lists.flat().array())), lists.lengths())
-
-
-def _narrowed(ids: Array) -> Array:
-    """Most ids fit in half of an int64, and they are copied several times on their way."""
-    fits = ids.dtype == np.int64 and ids.min(initial=0) >= 0 and ids.max(initial=0) < 2**31
-    return ids.astype(np.int32) if fits else ids
+    return Ragged(items, lists.offsets, lists.picks)

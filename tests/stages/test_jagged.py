@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pyarrow as pa
 import pytest
 import torch
@@ -5,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import feeds
+from feeds.order import layout
 from tests.reading import batches
 from tests.stages.cutting import by_every_route, cuts, lists, sequences, stored
 
@@ -34,6 +37,28 @@ def test_each_rank_gets_the_lists_of_its_own_rows(rows, cut, size, is_early):
         own = [key[id] for key in keys for id in batch["id"]]
         assert batch["k_lengths"] == list(map(len, own))
         assert batch["k_values"] == [value for one in own for value in one]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_layout_survives_the_merge_of_several_pools(ranks):
+    keys = [[[id] * (id % 3) for id in range(40)], [[-id] * (id % 5) for id in range(40)]]
+    table = pa.table({"a": lists(keys[0]), "b": lists(keys[1]), "id": range(40)})
+    with stored(table, ([], 5)) as feed, mock.patch.object(layout, "POOL_ROWS", 10):
+        feed = feed.shuffle().jagged("k", ["a", "b"]).batch(4)
+        made = [batch for one in feed.shards(ranks, local=True) for batch in batches(one)]
+    assert len(made) == 10
+    for batch in made:
+        own = [key[id] for key in keys for id in batch["id"]]
+        assert batch["k_lengths"] == list(map(len, own))
+        assert batch["k_values"] == [value for one in own for value in one]
+
+
+def test_long_lists_keep_their_lengths_beside_short_ones():
+    rows = [[1] * length for length in (255, 256, 0, 70_000)]
+    with stored(pa.table({"a": rows}), ([1, 3], 1)) as feed:
+        (batch,) = by_every_route(feed.jagged("k", "a").batch(4))
+    assert batch["k_lengths"] == [255, 256, 0, 70_000]
+    assert len(batch["k_values"]) == 70_511
 
 
 def test_large_ids_stay_whole_beside_small_ones():
