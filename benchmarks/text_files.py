@@ -1,6 +1,7 @@
 """JSON lines and CSV against pyarrow's own readers on all cores, and memory at ten times the file.
 
-An epoch on Ray is timed after a first one. Opening is shown apart.
+Epochs on Ray are timed after a loader's first one, each with nothing read ahead. Opening is shown
+apart, and so is that first epoch, which waits for Ray's processes to start.
 """
 
 import json
@@ -19,7 +20,7 @@ import pyarrow.csv
 import pyarrow.json
 
 import feeds
-from benchmarks import measure
+from benchmarks import measure, product
 
 READERS: dict[str, tuple[Any, Any]] = {
     "jsonl": (feeds.read_jsonl, pyarrow.json.read_json),
@@ -49,9 +50,8 @@ def written(folder: Path, kind: str, megabytes: int) -> Path:
     return path
 
 
-def epoch_rows(feed: feeds.Feed, *, local: bool) -> int:
-    with feed.batch(BATCH).loader(local=local) as loader:
-        return sum(len(batch["id"]) for batch in loader)
+def epoch_rows(loader: feeds.Loader) -> int:
+    return sum(len(batch["id"]) for batch in loader)
 
 
 def timed(call: Any, *arguments: Any, **options: Any) -> tuple[float, Any]:
@@ -62,21 +62,28 @@ def timed(call: Any, *arguments: Any, **options: Any) -> tuple[float, Any]:
 def share_of_pyarrow(path: Path, kind: str, rounds: int) -> float:
     ours, theirs = READERS[kind]
     opening, feed = timed(ours, path)
-    rows, shares = epoch_rows(feed, local=False), []
-    for _ in range(rounds):
-        own, (peer, table) = timed(epoch_rows, feed, local=False)[0], timed(theirs, path)
-        assert len(table) == rows
-        shares.append(peer / own)
+    shares, began = [], time.perf_counter()
+    with feed.batch(BATCH).loader() as loader:
+        epoch_rows(loader)
+        first = time.perf_counter() - began
+        for _ in range(rounds):
+            measure.settle()  # the loader reads ahead, which would slow pyarrow
+            peer, table = timed(theirs, path)
+            own, rows = timed(lambda: epoch_rows(product.unread_epoch(loader)))
+            assert len(table) == rows
+            shares.append(peer / own)
     print(
         f"{kind}: {measure.spread(shares, '.0%')} of pyarrow's rate. In the last round feeds took "
-        f"{own:.2f} s and pyarrow {peer:.2f} s; opening took {opening:.2f} s.",
+        f"{own:.2f} s and pyarrow {peer:.2f} s. Opening took {opening:.2f} s, and the first epoch "
+        f"{first:.2f} s.",
         flush=True,
     )
     return statistics.median(shares)
 
 
 def peak_bytes(path: Path, kind: str) -> int:
-    epoch_rows(READERS[kind][0](path), local=True)
+    with READERS[kind][0](path).batch(BATCH).loader(local=True) as loader:
+        epoch_rows(loader)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 

@@ -12,14 +12,15 @@ import pyarrow as pa
 
 from feeds.core.errors import DataError
 from feeds.formats.parquet.footer import one_line
-from feeds.formats.text.dialect import Dialect, Header
-from feeds.storage.base import File
+from feeds.formats.text.dialect import Data, Dialect, Header
+from feeds.storage.base import File, Opened
 from feeds.storage.stores import Stores
 
 CHUNK_BYTES = 4 << 20
 OVERHANG_BYTES = 64 << 10  # fetched with a chunk, in the hope that its last line ends there
 MAX_RECORD_BYTES = 256 << 20
 MAX_COUNTED_BYTES = 1 << 30  # read again, to number a bad line
+LINE_END = re.compile(b"\n")
 CODECS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".lz4": "lz4"}
 
 
@@ -33,7 +34,7 @@ class TextChunk(NamedTuple):
 
 
 class Block(NamedTuple):
-    data: bytes
+    data: Data
     file: File
     start: int  # in the unpacked UTF-8 text
     header: Header
@@ -68,23 +69,25 @@ class Blocks:
         if self.is_stream(file):
             return self._with_header(file)
         store, first = self.stores[file.path], max(chunk.start - 1, 0)
-        coming = store.fetch(file, first, min(chunk.stop + OVERHANG_BYTES, file.size), keep=True)
+        wanted = (first, min(chunk.stop + OVERHANG_BYTES, file.size))
+        opened = store.open(file, [[wanted]], streamed=False)
 
         def blocks() -> Iterator[Block]:
-            data, last = bytes(coming.result()), chunk.stop - 1 - first
-            begin = data.find(b"\n", 0, last) + 1 if chunk.start else 0
+            data, last = _read(opened, *wanted), chunk.stop - 1 - first
+            begin = _after_line(data[:last], 0) if chunk.start else 0
             if chunk.start and not begin:  # a long line passes through it
                 return
-            while not (end := data.find(b"\n", last) + 1) and first + len(data) < file.size:
+            while not (end := _after_line(data, last)) and first + len(data) < file.size:
                 _require_short(file, chunk.stop, len(data) - last)
                 stop = min(first + 2 * len(data), file.size)
-                data += store.fetch(file, first + len(data), stop, keep=True).result()
+                more = store.fetch(file, first + len(data), stop, keep=True).result()
+                data = memoryview(b"".join([data, more]))
             header = chunk.header if chunk.start else None
             yield Block(data[begin : end or None], file, first + begin, header)
 
         return blocks()
 
-    def parsed(self, block: Block, parse: Callable[[bytes, Header], pa.Table]) -> pa.Table:
+    def parsed(self, block: Block, parse: Callable[[Data, Header], pa.Table]) -> pa.Table:
         """The block's table, or an error that names the first bad line."""
 
         def failure(data: bytes) -> str | None:
@@ -101,16 +104,17 @@ class Blocks:
             if isinstance(error, MemoryError):
                 raise
             reason = one_line(error)
-        ends = list(accumulate(len(line) + 1 for line in block.data.split(b"\n")))
+        text = bytes(block.data)
+        ends = list(accumulate(len(line) + 1 for line in text.split(b"\n")))
 
         def records(end: int) -> bytes:
-            return block.data[: self.dialect.whole_records(block.data[:end])]
+            return text[: self.dialect.whole_records(text[:end])]
 
         line = bisect_left(ends, True, key=lambda end: failure(records(end)) is not None)
         if line < len(ends):
             reason = failure(records(ends[line])) or reason
         else:
-            line = block.data.count(b"\n", 0, self.dialect.whole_records(block.data))
+            line = text.count(b"\n", 0, self.dialect.whole_records(text))
         raise DataError(
             f"Cannot read {block.file.path}, {self._place(block, line + 1)}: "
             f"{_without_row(reason)}. {self.dialect.remedy(reason)}"
@@ -122,7 +126,7 @@ class Blocks:
         for earlier in self._stream(block.file) if block.start else ():
             if earlier.start >= block.start:
                 break
-            line += earlier.data.count(b"\n", 0, block.start - earlier.start)
+            line += bytes(earlier.data).count(b"\n", 0, block.start - earlier.start)
         return f"line {line:,}"
 
     def _header(self, first: Block) -> Header:
@@ -152,7 +156,7 @@ class Blocks:
                     opened.check()
                     data += more
                     if end := self.dialect.whole_records(data):
-                        yield Block(data[:end], file, start, None)
+                        yield Block(memoryview(data)[:end], file, start, None)
                         start, data = start + end, data[end:]
                     _require_short(file, start, len(data))
                 opened.check()
@@ -164,6 +168,25 @@ class Blocks:
                 ) from None
         if data:
             yield Block(data, file, start, None)
+
+
+def _read(opened: Opened, start: int, stop: int) -> memoryview:
+    """On the thread that parses. Each thread that read for it would keep memory of its own."""
+    with closing(opened):
+        try:
+            (source := opened.source()).seek(start)
+            data = source.read_buffer(stop - start)
+        except (pa.ArrowException, OSError) as error:
+            opened.check(error)
+            raise
+        opened.check()
+    return memoryview(data).cast("B")
+
+
+def _after_line(data: Data, place: int) -> int:
+    """Where the line after the one at `place` starts; 0 if that one has no end."""
+    found = LINE_END.search(data, place)
+    return found.end() if found else 0
 
 
 def _require_short(file: File, start: int, length: int) -> None:

@@ -13,7 +13,7 @@ import pyarrow.csv as csv
 from feeds.core.errors import RecipeError, nearest_names
 from feeds.core.warning import warn
 from feeds.formats.parquet.widening import wider
-from feeds.formats.text.dialect import Dialect, Header, Kinds
+from feeds.formats.text.dialect import Data, Dialect, Header, Kinds
 
 READING = ("skip_rows", "skip_rows_after_names", "column_names", "autogenerate_column_names")
 PARSING = ("delimiter", "quote_char", "double_quote", "escape_char", "newlines_in_values")
@@ -23,6 +23,7 @@ CONVERTING = (
 )
 OPTIONS = (*READING, *PARSING, *CONVERTING)
 SAMPLED_VALUES = 1000
+BLANK = re.compile(rb"(?:%b)?[\r\n]*+" % codecs.BOM_UTF8)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +53,11 @@ class Csv(Dialect):
             end = block.rfind(b"\n", 0, closed) + 1
         return end
 
-    def header(self, first_block: bytes) -> Header:
+    def header(self, first_block: Data) -> Header:
         return tuple(self._read(first_block, None, {}).column_names)
 
-    def infer(self, block: bytes, header: Header) -> pa.Table:
+    def infer(self, block: Data, header: Header) -> pa.Table:
+        block = bytes(block)
         if self._closed(block, len(block)) < len(block):  # pyarrow would take the rest for a value
             raise pa.ArrowInvalid("a quote is never closed")
         table = self._read(block, header, self.types)
@@ -81,7 +83,7 @@ class Csv(Dialect):
         common = None if is_apart else wider(a, b)
         return pa.string() if common is None else common
 
-    def parse(self, block: bytes, header: Header, kinds: Kinds, *, are_all: bool) -> pa.Table:
+    def parse(self, block: Data, header: Header, kinds: Kinds, *, are_all: bool) -> pa.Table:
         table = self._read(block, header, kinds, [] if are_all else list(kinds))
         if new := [name for name in table.column_names if name not in kinds]:
             raise pa.ArrowInvalid(f"it has a new column {new[0]!r}")
@@ -112,13 +114,14 @@ class Csv(Dialect):
         return csv.ParseOptions(**self._given(PARSING) | {"newlines_in_values": True})
 
     def _read(
-        self, block: bytes, header: Header, kinds: Mapping[str, Any], only: list[str] | None = None
+        self, block: Data, header: Header, kinds: Mapping[str, Any], only: list[str] | None = None
     ) -> pa.Table:
-        if not block.removeprefix(codecs.BOM_UTF8).strip(b"\r\n"):
+        if BLANK.fullmatch(block):
             return pa.schema({name: kinds[name] for name in only or ()}).empty_table()
-        if b"\0" in block[:4]:
+        if 0 in block[:4]:
             raise pa.ArrowInvalid("it is not UTF8 text")
-        block = block if block.endswith(b"\n") else block + b"\n"  # or a lone header is refused
+        if block[-1:] != b"\n":  # or a lone header is refused
+            block = bytes(block) + b"\n"
         reading = self._given(READING) if header is None else {"column_names": header}
         table = csv.read_csv(
             pa.BufferReader(block),

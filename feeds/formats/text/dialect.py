@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+Data = bytes | memoryview  # a chunk is parsed where it was read to, without a copy
 Kinds = dict[str, pa.DataType]  # of columns, by name
 Header = tuple[str, ...] | None  # a file's column names; None for the block that starts the file
 
@@ -26,11 +27,11 @@ class Dialect(ABC):
         """Where the last record ends that has its line end."""
         return block.rfind(b"\n") + 1
 
-    def header(self, first_block: bytes) -> Header:
+    def header(self, first_block: Data) -> Header:
         return ()
 
     @abstractmethod
-    def infer(self, block: bytes, header: Header) -> pa.Table:
+    def infer(self, block: Data, header: Header) -> pa.Table:
         """In the types that this block suggests, or that `types` gives."""
 
     @abstractmethod
@@ -38,7 +39,7 @@ class Dialect(ABC):
         """The type in which to parse a column that two blocks suggest these types for."""
 
     @abstractmethod
-    def parse(self, block: bytes, header: Header, kinds: Kinds, *, are_all: bool) -> pa.Table:
+    def parse(self, block: Data, header: Header, kinds: Kinds, *, are_all: bool) -> pa.Table:
         """These columns, with nulls where they are absent. With `are_all`, others are refused."""
 
     @abstractmethod

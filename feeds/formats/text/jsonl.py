@@ -1,14 +1,17 @@
 """JSON lines."""
 
 import codecs
+import re
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.json as json
 
-from feeds.formats.text.dialect import Dialect, Header, Kinds
+from feeds.formats.text.dialect import Data, Dialect, Header, Kinds
 
 types = pa.types
+FIRST_LETTER = re.compile(rb"\S")
+NULL_LINE = re.compile(rb"\n[ \t\r]*null")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +19,7 @@ class JsonLines(Dialect):
     call: str = "read_jsonl"
     endings: tuple[str, ...] = (".jsonl", ".ndjson", ".json")
 
-    def infer(self, block: bytes, header: Header) -> pa.Table:
+    def infer(self, block: Data, header: Header) -> pa.Table:
         is_declared = self.columns is not None and self.types.keys() >= set(self.columns)
         return _read(block, dict(self.types), "ignore" if is_declared else "infer")
 
@@ -27,7 +30,7 @@ class JsonLines(Dialect):
         except pa.ArrowException:
             return None
 
-    def parse(self, block: bytes, header: Header, kinds: Kinds, *, are_all: bool) -> pa.Table:
+    def parse(self, block: Data, header: Header, kinds: Kinds, *, are_all: bool) -> pa.Table:
         return _read(block, kinds, "error" if are_all else "ignore")
 
     def remedy(self, failure: str) -> str:
@@ -43,12 +46,11 @@ class JsonLines(Dialect):
         )
 
 
-def _read(block: bytes, kinds: Kinds, others: str) -> pa.Table:
-    block = block.removeprefix(codecs.BOM_UTF8)
-    if not block or block.isspace():
+def _read(block: Data, kinds: Kinds, others: str) -> pa.Table:
+    block = block[3:] if block[:3] == codecs.BOM_UTF8 else block
+    if not (first := FIRST_LETTER.search(block)):
         return pa.schema(kinds).empty_table()
-    # Some releases of pyarrow crash on a first line of null, and take a later one for a row.
-    if not block.lstrip().startswith(b"{") or b"\nnull" in block:
+    if first[0] != b"{":  # some releases of pyarrow crash on a first line of null
         raise pa.ArrowInvalid("it is not a JSON object")
     # The parser knows no dates or times of day, and only a cast can make them.
     late = {n: k for n, k in kinds.items() if types.is_date(k) or types.is_time(k)}
@@ -58,6 +60,9 @@ def _read(block: bytes, kinds: Kinds, others: str) -> pa.Table:
         json.ReadOptions(use_threads=False, block_size=len(block) + 1),
         json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
     )
+    # They take a later one for a row of nulls.
+    if all(values.null_count for values in table.columns) and NULL_LINE.search(block):
+        raise pa.ArrowInvalid("it is not a JSON object")
     table.validate(full=True)  # the parser lets bytes through that are not UTF-8
     for name, kind in late.items():
         table = table.set_column(table.column_names.index(name), name, table[name].cast(kind))

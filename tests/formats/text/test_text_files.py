@@ -148,7 +148,7 @@ def test_another_form_names_its_option(tmp_path, text, message, options):
 @pytest.mark.parametrize(
     ("name", "bad"),
     [
-        *(("a.jsonl", bad) for bad in (b'{"id": ', b"null", b"[1]", b'{"text": "\xe9"}')),
+        *(("a.jsonl", bad) for bad in (b'{"id": ', b"null", b" null", b"[1]", b'{"text": "\xe9"}')),
         *(("a.csv", bad) for bad in (b"1,2,3", b'1,"open', b"1,\xe9")),
         ("a.csv.gz", b"1"),
     ],
