@@ -14,6 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 LEFT_OUT = {"accelerate", "lightning", "monai", "transformers"}  # they need newer versions
+# What the oldest s3fs takes. These must agree, and pip would try hundreds of versions to find out.
+AWS = ["aiobotocore==2.26.0", "boto3==1.41.5", "botocore==1.41.5"]
 
 
 def pins() -> list[str]:
@@ -28,8 +30,9 @@ def pins() -> list[str]:
 def main(folder: Path) -> None:
     if not (pip := folder / "bin" / "pip").exists():
         venv.create(folder, with_pip=True)
-    (constraints := folder / "constraints.txt").write_text("\n".join(pins()))
+    (constraints := folder / "constraints.txt").write_text("\n".join([*pins(), *AWS]))
     own, *tools = (one for one in PROJECT["optional-dependencies"]["dev"] if one not in LEFT_OUT)
+    own = own.replace("cluster,", "")  # ray[default] needs a newer aiohttp
     wanted = ["-e", own.replace(PROJECT["name"], str(ROOT)), *tools]
     sys.exit(subprocess.run([pip, "install", "--quiet", "-c", constraints, *wanted]).returncode)
 
