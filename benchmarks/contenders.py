@@ -20,6 +20,7 @@ INLINE, LOCAL, OPENCV = {"inline": True}, {"local": True}, {"opencv": True}
 ANY_TABLE = {
     "feeds": Contender("product:epochs", "feeds", on_ray=True),
     "feeds_local": Contender("product:epochs", "feeds", LOCAL),
+    "feeds_cached": Contender("product:cached_epochs", "feeds", form="feeds"),
     "ray_usual": Contender("peers:ray_usual", "peer", on_ray=True),
     "ray_tuned": Contender("peers:ray_tuned", "peer", on_ray=True),
     "torch_usual": Contender("peers:torch_loader", "peer"),

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -111,7 +112,15 @@ def _write_mosaic(workload: str, path: Path, out: Path, cores: int) -> None:
                 writer.write(sample)
 
 
+def _fill_cache(workload: str, path: Path, out: Path, cores: int) -> None:
+    from benchmarks import product
+
+    with product.feed(workload, path, cache_folder=out).loader(local=True) as loader:
+        deque(loader, maxlen=0)
+
+
 WRITERS = {
+    "feeds": _fill_cache,
     "hf": _write_hf,
     "lance": _write_lance,
     "litdata": _write_litdata,

@@ -13,7 +13,7 @@ from feeds.order.dealing import Batching
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE, Runner, default_timeout
 from feeds.planner.scanning import found_schema, scan
-from feeds.recipe import arranging, numbering, splitting
+from feeds.recipe import arranging, caching, numbering, splitting
 from feeds.recipe.describe import describe
 from feeds.recipe.fetching import fetching
 from feeds.recipe.recipe import Recipe
@@ -279,6 +279,13 @@ class Feed:
     def with_row_ids(self, name: str = "row_id") -> "Feed":
         """Adds each row's position in its source. It changes no order, and keeps a state valid."""
         return Feed(numbering.with_row_ids(self._recipe, name))
+
+    def cache(self, folder: str | PathLike[str], *, version: str | int | None = None) -> "Feed":
+        """Keeps the rows as they are here on each node's disk, for later epochs and runs.
+
+        It goes before `shuffle`. After a function it needs a `version`: change that with the code.
+        """
+        return Feed(caching.cache(self._recipe, folder, version))
 
     def take(self, n: int) -> "Feed":
         """The first `n` rows of each epoch."""

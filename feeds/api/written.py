@@ -1,8 +1,8 @@
 """What two writes must share for one to go on after the other."""
 
 from collections.abc import Iterator
-from importlib.metadata import PackageNotFoundError, version
 
+from feeds.core.versions import release
 from feeds.recipe.identity import Identity
 from feeds.recipe.recipe import Mix, Recipe
 
@@ -10,7 +10,7 @@ from feeds.recipe.recipe import Mix, Recipe
 def deciding_lines(recipe: Recipe) -> list[str]:
     """Whatever decides the values of an epoch, and how they are cut into parts."""
     data = [f"data: {', '.join(entry)}" for entry in Identity(recipe).checked_data]
-    return [*_calls(recipe), *data, repr(recipe.default_layout()), f"feeds {_release()}"]
+    return [*_calls(recipe), *data, repr(recipe.default_layout()), f"feeds {release()}"]
 
 
 def _calls(recipe: Recipe) -> Iterator[str]:
@@ -25,10 +25,3 @@ def _calls(recipe: Recipe) -> Iterator[str]:
         reads = None if schema is None else stage.spec(schema).reads
         call = stage.description + (f" on {sorted(reads)}" if reads else "")
         yield call + (f" in calls of {stage.batch_rows}" if stage.batch_rows else "")
-
-
-def _release() -> str:
-    try:
-        return version("ray-feeds")
-    except PackageNotFoundError:  # a folder that Ray sent to the cluster
-        return "from source"

@@ -1,4 +1,6 @@
-"""The one check of a stored format's version."""
+"""This release's version, and the one check of a stored format's."""
+
+from functools import cache
 
 from feeds.core.errors import FeedError
 
@@ -13,3 +15,13 @@ def readable_version(found: object, newest: int, subject: str, error: type[FeedE
             "Upgrade feeds."
         )
     return found
+
+
+@cache
+def release() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("ray-feeds")
+    except PackageNotFoundError:  # a folder that Ray sent to the cluster
+        return "from source"

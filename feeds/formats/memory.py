@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,11 @@ class MemorySource(ListedSource):
         starts = (span.chunk * self._chunk_rows for span in spans)
         chunks = [rows.take(slice(start, start + self._chunk_rows)).compact() for start in starts]
         return partial(_read, chunks)
+
+    @cached_property
+    def revision(self) -> str:
+        """With a DataFrame's index."""
+        return _digest(self._rows)
 
 
 def _read(chunks: list[Rows], tally: Tally) -> Iterator[tuple[int, Rows]]:

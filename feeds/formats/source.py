@@ -120,6 +120,11 @@ class ListedSource(Source):
         """
         return ""
 
+    @property
+    def revision(self) -> str:
+        """Text that changes with any write that `identity` misses. A copy may have another."""
+        return self.checksum([])
+
     def sorted_columns(self) -> list[str]:
         """The columns whose values are known, without reading rows, to go by the chunk."""
         return []

@@ -4,7 +4,7 @@ This is how stages that go by position (`take`, `train_test_split`, `rolling`) r
 """
 
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -38,6 +38,16 @@ class Chunks(ABC):
     def reader(
         self, spans: Sequence[Span], columns: Collection[str] | None, epoch: int
     ) -> Reader: ...
+
+    def part(
+        self, chunk: int, number: int, parts: int, columns: Collection[str] | None, epoch: int
+    ) -> Reader:
+        """Of a chunk's rows. The last part reads to its end, and so checks and counts for all."""
+        counts = self.stored_rows if self.counts is None else self.counts
+        start, stop = (int(counts[chunk]) * n // parts for n in (number, number + 1))
+        is_last = number + 1 == parts
+        read = self.reader([Span(chunk, None if is_last else stop or 1)], columns, epoch)
+        return partial(_read_part, read, start, None if is_last else stop - start)
 
 
 class StoredChunks(Chunks):
@@ -154,6 +164,16 @@ def changed_count_error() -> DataError:
 class _Cut:
     cutter: Cutter
     rows: list[int]  # expected of each of its spans
+
+
+def _read_part(
+    read: Reader, start: int, rows: int | None, tally: Tally
+) -> Iterator[tuple[int, Rows]]:
+    own = tally if rows is None else Tally(seconds=tally.seconds, warnings=tally.warnings)
+    queue = RowQueue(piece for _, piece in read(own))
+    deque(queue.parts(start), maxlen=0)
+    yield from ((0, piece) for piece in queue.parts(2**62 if rows is None else rows))
+    tally.bytes_read += 0 if own is tally else own.bytes_read
 
 
 def _read_stored(

@@ -6,11 +6,13 @@ import numpy as np
 
 from feeds.order.arrays import Array
 from feeds.order.layout import Layout
+from feeds.planner.caching import CachedChunks
 from feeds.planner.chunks import Chunks, PlacedChunks, StagedChunks, StoredChunks
 from feeds.planner.numbering import NumberedChunks
 from feeds.planner.runner import Needs, Runner
 from feeds.planner.survey import survey
 from feeds.recipe.recipe import Mix, Recipe
+from feeds.stages.cache import Cache
 from feeds.stages.placed import PlacedStage, Question, Survey
 from feeds.stages.row_ids import id_columns
 
@@ -28,8 +30,11 @@ class Placing:
             )
             self.checks.clear()  # or a state from without the ids would not fit
         interleaved_by: tuple[str, ...] = ()  # of windows that overlap
-        for index, link in enumerate(recipe.links[: recipe.placed_stages]):
-            if (stage := link.stage).placed:
+        for index, link in enumerate(recipe.links[: recipe.chunk_stages]):
+            if isinstance(stage := link.stage, Cache):
+                self.chunks = CachedChunks(self.chunks, recipe, self._done, index, layout)
+                self._done = index + 1
+            elif stage.placed:
                 assert isinstance(stage, PlacedStage)
                 if interleaved_by:
                     stage.check_interleaved(interleaved_by)

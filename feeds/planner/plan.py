@@ -57,7 +57,7 @@ class Plan:
         recipe = recipe.in_order(layout.order)
         self.recipe, self.layout, self.run, self._feed = recipe, layout, run, feed
         self._slice_rows = slice_rows
-        self._first = recipe.placed_stages  # those before it run chunk by chunk
+        self._first = recipe.chunk_stages  # those before it run chunk by chunk
         may_slice = layout.order > 1 and not feed
         self.border = recipe.pool_stages if may_slice else len(recipe.links)
         bucket = recipe.batching and recipe.batching.bucket

@@ -1,12 +1,11 @@
 """What fills windows: a source's chunks, or (in `mixing`) several feeds."""
 
 from abc import ABC, abstractmethod
-from collections import Counter, deque
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection
 from functools import lru_cache, partial
 
-from feeds.columns.rows import RowQueue, Rows
-from feeds.core.tally import Tally, checksum
+from feeds.core.tally import checksum
 from feeds.formats.source import Reader, Span
 from feeds.order.arrays import Array
 from feeds.order.grouping import Groups, ordered_groups, spread_groups
@@ -74,7 +73,9 @@ class ChunkSupply(Supply):
         spans = [Span(chunk) for chunk in self._of(epoch)[window]]
         if spans and (parts := self._layout.pools // len(spans)) > 1:
             return [
-                self._part(span, n, parts, columns, epoch) for n in range(parts) for span in spans
+                self._chunks.part(span.chunk, n, parts, columns, epoch)
+                for n in range(parts)
+                for span in spans
             ]
         pools = max(min(self._layout.pools, len(spans)), 1)
         # The chunks stand in the order of their strata, so each pool reaches all over the data.
@@ -83,30 +84,8 @@ class ChunkSupply(Supply):
     def check(self, epoch: int) -> int:
         return checksum(self.placing.checks)
 
-    def _part(
-        self, span: Span, number: int, parts: int, columns: Collection[str] | None, epoch: int
-    ) -> Reader:
-        """Of a chunk's rows. The last part reads to its end, and so checks and counts for all."""
-        counts = self._chunks.stored_rows if self._chunks.counts is None else self._chunks.counts
-        start, stop = (int(counts[span.chunk]) * n // parts for n in (number, number + 1))
-        is_last = number + 1 == parts
-        read = self._chunks.reader(
-            [span if is_last else span._replace(limit=stop or 1)], columns, epoch
-        )
-        return partial(_read_part, read, start, None if is_last else stop - start)
-
     def _of(self, epoch: int) -> Groups:
         return self.windows(epoch if self._shuffle else 0)
-
-
-def _read_part(
-    read: Reader, start: int, rows: int | None, tally: Tally
-) -> Iterator[tuple[int, Rows]]:
-    own = tally if rows is None else Tally(seconds=tally.seconds, warnings=tally.warnings)
-    queue = RowQueue(piece for _, piece in read(own))
-    deque(queue.parts(start), maxlen=0)
-    yield from ((0, piece) for piece in queue.parts(2**62 if rows is None else rows))
-    tally.bytes_read += 0 if own is tally else own.bytes_read
 
 
 def _windows(rows: Array, layout: Layout, shuffle: Shuffle | None, epoch: int) -> Groups:

@@ -20,6 +20,12 @@ def fetching(recipe: Recipe, wanted: Collection[str] | None = None) -> Recipe:
     return _sized(recipe, recipe.pool_stages if recipe.is_shuffled else len(recipe.links))
 
 
+def leaves_files_unread(recipe: Recipe) -> bool:
+    """Whether the rows of `read_files` still have their bytes, and no stage has used them."""
+    is_fetched = any(map(_fetches, recipe.stages, recipe.schemas))
+    return not is_fetched and _has_bytes(recipe.schema, None)
+
+
 def _sized(recipe: Recipe, stages: int) -> Recipe:
     """With chunks as large as their files, if one of that many first stages fetches those."""
     if isinstance(source := recipe.source, Mix):  # its feeds go through all their stages in pools

@@ -78,6 +78,9 @@ def _deciding_calls(recipe: Recipe, named: set[str], *, sees_all: bool) -> list[
     if batching and batching.bucket:
         calls.append(_bucket_call(recipe))
         named = named | set(batching.bucket_columns)
+    cached = recipe.stages[recipe.placed_stages : recipe.chunk_stages]
+    if not recipe.shuffle and any(stage.orders_rows for stage in cached):
+        calls.append("cache")  # without it, that stage runs on slices, which a cursor counts in
     for stage, schema in reversed(list(zip(recipe.stages, recipe.schemas, strict=False))):
         if stage.only_drops or isinstance(stage, RowIds):
             continue
@@ -122,7 +125,7 @@ def _calls_in_version_1(recipe: Recipe) -> list[str]:
     else:
         calls = list(filter(None, [source.selection_in_version_1]))
     is_bucketed = bool(batching and batching.bucket)
-    unrecorded = ("cast(", "rename(", "select(", "stack(", "unflatten(", "with_row_ids(")
+    unrecorded = ("cache(", "cast(", "rename(", "select(", "stack(", "unflatten(", "with_row_ids(")
     for index, stage in enumerate(stages):
         later = stages[index + 1 :]
         values_matter = is_bucketed or any(s.goes_by_values or s.group_column for s in later)

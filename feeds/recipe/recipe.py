@@ -13,6 +13,7 @@ from feeds.order.dealing import Batching
 from feeds.order.layout import Layout, Sizes
 from feeds.recipe.actors import check_may_follow
 from feeds.stages.base import NativeStage, RowStage
+from feeds.stages.cache import Cache
 from feeds.stages.functions import Function
 from feeds.stages.resources import asked_by
 from feeds.stages.row_ids import id_columns
@@ -80,8 +81,14 @@ class Recipe:
 
     @property
     def placed_stages(self) -> int:
-        """How many stages run chunk by chunk: those up to the last placed one."""
+        """How many stages there are up to the last placed one."""
         return max((index + 1 for index, one in enumerate(self.stages) if one.placed), default=0)
+
+    @property
+    def chunk_stages(self) -> int:
+        """How many stages run chunk by chunk: those up to the last placed one or cache."""
+        caches = (index + 1 for index, one in enumerate(self.stages) if isinstance(one, Cache))
+        return max([self.placed_stages, *caches])
 
     @property
     def resources(self) -> dict[str, float]:
@@ -141,7 +148,7 @@ class Recipe:
 
         Adding a stage that keeps its rows moves no other across, and so changes no order.
         """
-        stages, first = self.stages, self.placed_stages
+        stages, first = self.stages, self.chunk_stages
         taken = next((i for i, s in enumerate(stages) if s.rows == "first"), len(stages))
         shuffled = max((i + 1 for i, s in enumerate(stages[:taken]) if s.shuffles), default=0)
         later = range(max(first, shuffled), len(stages))

@@ -1,7 +1,8 @@
 """The contract of a place that holds files."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -18,6 +19,11 @@ class File(NamedTuple):
     path: str  # absolute, or a URL
     size: int
     version: int  # the generation, the time of the last change, or a digest of the store's tag
+
+
+def revision_of(files: Iterable[File]) -> str:
+    """A digest that changes when any of them is written again."""
+    return hashlib.sha256(repr([tuple(file) for file in files]).encode()).hexdigest()
 
 
 class AccessError(DataError):

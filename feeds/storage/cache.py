@@ -74,8 +74,7 @@ class DiskCache:
         """Makes room, and an empty entry that other processes count at its full size."""
         if _on_disk(size) > self.most:
             return False
-        disk = shutil.disk_usage(self._root)
-        if disk.free - size < min(disk.total // 10, MAX_SPARE_BYTES):
+        if not has_room(self._root, size):
             self._warn("its disk is nearly full")
             return False
         with self._ledger() as ledger:
@@ -122,6 +121,11 @@ class DiskCache:
                 FeedWarning,
                 stacklevel=1,
             )
+
+
+def has_room(folder: Path, size: int) -> bool:
+    disk = shutil.disk_usage(folder)
+    return disk.free - size >= min(disk.total // 10, MAX_SPARE_BYTES)
 
 
 def _on_disk(size: int) -> int:

@@ -69,6 +69,10 @@ class FilesSource(ListedSource):
         files = self._files.take(ranges(self._bounds[chunks], counts))
         return partial(_read, files, offsets_of(counts).tolist(), list(columns))
 
+    @property
+    def revision(self) -> str:
+        return hashlib.sha256(self._files.versions.tobytes()).hexdigest()
+
     def sorted_columns(self) -> list[str]:
         first, last = _folders(self._files.paths.values.take([0, len(self._files) - 1])).to_pylist()
         return ["folder"] * (first != last)

@@ -21,6 +21,7 @@ from feeds.formats.parquet.reader import GroupSpan, RowGroupReader
 from feeds.formats.parquet.snapshot import BAD, Snapshot, load_snapshot
 from feeds.formats.parquet.spelling import spelled, spelled_in_version_1
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
+from feeds.storage.base import revision_of
 from feeds.storage.stores import Stores
 
 
@@ -76,6 +77,10 @@ class ParquetSource(ListedSource):
 
     def checksum(self, chunks: Sequence[int]) -> str:
         return checksum(self._catalog, chunks, self._stores)
+
+    @property
+    def revision(self) -> str:
+        return revision_of(entry.file for entry in self._catalog.files)
 
     def sorted_columns(self) -> list[str]:
         return [name for name in self._catalog.sorted_columns if name in self.schema]

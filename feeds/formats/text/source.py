@@ -22,7 +22,7 @@ from feeds.formats.text.blocks import Blocks, TextChunk
 from feeds.formats.text.dialect import Kinds
 from feeds.formats.text.survey import survey
 from feeds.order.layout import HUGE_CHUNK_BYTES
-from feeds.storage.base import File
+from feeds.storage.base import File, revision_of
 
 CHUNKS_AHEAD = 4
 
@@ -77,6 +77,10 @@ class TextSource(ListedSource):
         return _Reader(
             self._blocks, chunks, kinds, list(columns), may_grow and kinds == self._kinds
         )
+
+    @property
+    def revision(self) -> str:
+        return revision_of(chunk.file for chunk in self._chunks) + repr(self._blocks.dialect)
 
     def null_counts(self) -> dict[str, int]:
         return self._nulls
