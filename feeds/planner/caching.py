@@ -66,7 +66,7 @@ class CachedChunks(Chunks):
         return self._reader(stages, [(f"{key}/{chunk}-{number}-of-{parts}", read)])
 
     def _reader(self, stages: Chain, reads: list[tuple[str, Reader]]) -> Reader:
-        return _Reader(self._entries, stages, self._layout, self._key, reads)
+        return _CachingReader(self._entries, stages, self._layout, self._key, reads)
 
     def _chain(self, columns: Collection[str] | None) -> tuple[Chain, str]:
         """The stages that make these columns, and the key of their entries."""
@@ -93,7 +93,7 @@ class _Noting(Tally):
 
 
 @dataclass(frozen=True, eq=False)
-class _Reader:
+class _CachingReader:
     entries: Entries
     stages: Chain
     layout: Layout

@@ -63,5 +63,5 @@ def _check_source(recipe: Recipe) -> None:
     if isinstance(source, FilesSource) and leaves_files_unread(recipe):
         raise RecipeError(
             "cache would hold only paths here, as read_files fetches bytes when a stage uses them. "
-            "Call it after that stage, or pass cache= to read_files to keep the files themselves."
+            "Call it after that stage, or store the files with write_parquet and read those."
         )
