@@ -83,7 +83,9 @@ def _record(value: Any, add: Add) -> Any:
         numbers = [None if one is None else add(memoryview(one)) for one in value.buffers()]
         return {"text": [str(value.type), len(value), value.offset, numbers]}
     if KINDS.get(kind := type(value).__name__) is not type(value):
-        raise Unrecordable("a column is padded to its batch, and then changed. Call cache before pad")
+        raise Unrecordable(
+            "a column is padded to its batch, and then changed. Call cache before pad"
+        )
     names = (field.name for field in dataclasses.fields(KINDS[kind]))
     return {kind: {name: _record(getattr(value, name), add) for name in names}}
 
