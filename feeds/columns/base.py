@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -39,6 +39,16 @@ class LatePermutation(Permutation):
     def destinations(self) -> Array:
         found: Array = vars(self)["_find"]()
         return found
+
+
+class Runs(NamedTuple):
+    """Row i is some neighbouring items of `cells`, from `starts[i]` on, and then any padding."""
+
+    cells: Array  # (items, ...)
+    starts: Array | None  # None if each item is a row
+    lengths: Array | int
+    fill: np.generic | None = None
+    pads_left: bool = False
 
 
 class Device(Protocol):
@@ -110,6 +120,14 @@ class Column(ABC):
     def array(self, *, copy: bool = False) -> Array:
         """The rows as one array. With `copy` it is contiguous, writable and shared with nothing."""
         raise DataError(f"holds {self.field}, where numbers of one shape are needed.")
+
+    def array_as(self, dtype: np.dtype) -> Array:
+        """What `array` gives, as a new array of another type."""
+        return copy_of(self.array(), dtype)
+
+    def runs(self) -> Runs | None:
+        """Where the cells of `array` lie now, if each row's are neighbours."""
+        return None
 
     def on_device(self, device: Device) -> Any:
         """What `array` gives, as a new tensor. Lazy kinds upload their narrow form."""
@@ -207,6 +225,9 @@ class Dense(Column):
 
     def array(self, *, copy: bool = False) -> Array:
         return copy_of(self.values, self.values.dtype) if copy else self.values
+
+    def runs(self) -> Runs:
+        return Runs(self.values, None, 1)
 
 
 @lru_cache(1024)

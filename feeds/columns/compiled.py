@@ -7,18 +7,32 @@ from typing import Any
 MIN_ROWS = 100_000  # fewer stay in the CPU's cache, where numpy does as well
 MAX_ROWS = 2**31 - 1
 ROWS_BEFORE_COMPILING = 4_000_000
+MIN_BYTES = 1 << 20
+BYTES_BEFORE_COMPILING = 1 << 30
 
-_rows_seen = 0
+_rows_seen = _bytes_seen = 0
 
 
 def kernels_for(rows: int) -> Any:
-    """The module, or None where numpy should do the work."""
+    """The module for a shuffle, or None where numpy should do the work."""
     global _rows_seen
     if not MIN_ROWS <= rows <= MAX_ROWS:
         return None
     _rows_seen += rows
-    kernels = _loaded() if _rows_seen > ROWS_BEFORE_COMPILING else None
-    return kernels if kernels and kernels.can_compile else None
+    return _usable() if _rows_seen > ROWS_BEFORE_COMPILING else None
+
+
+def kernels_for_batches(nbytes: int | None = None) -> Any:
+    """The same for writing out that many bytes, or for work that serves such writes."""
+    global _bytes_seen
+    if nbytes is not None and nbytes < MIN_BYTES:
+        return None
+    _bytes_seen += nbytes or 0
+    return _usable() if _bytes_seen > BYTES_BEFORE_COMPILING else None
+
+
+def _usable() -> Any:
+    return kernels if (kernels := _loaded()) and kernels.can_compile else None
 
 
 @cache

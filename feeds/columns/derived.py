@@ -59,6 +59,8 @@ class Derived(Column):
         return replace(self, inputs=tuple(column.compact() for column in self.inputs))
 
     def array(self, *, copy: bool = False) -> Array:
+        if isinstance(self.formula, AsType):
+            return self.inputs[0].array_as(dtype_of(self.formula.dtype))
         arrays = [column.array() for column in self.inputs]
         result: Array = self.formula(*arrays)
         if copy and any(np.may_share_memory(result, array) for array in arrays):

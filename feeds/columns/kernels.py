@@ -1,25 +1,21 @@
-"""Compiled loops for large shuffles. Each gives exactly what its numpy counterpart does."""
+"""Compiled loops for large shuffles and batches. Each gives exactly what its numpy counterpart does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
 
+from feeds.columns.intrinsics import copy, fence, fetch, kernel, pointer, stream
 from feeds.order.arrays import Array
+from feeds.order.merging import Merge
 
-CACHE_LINE = 64
 BLOCK_BYTES = 16 << 10  # half of a first-level cache
 MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 32, 128
+RUNS_AHEAD = 2  # whose cells are fetched meanwhile
+NARROW_ROWS_AHEAD = 24
 
 can_compile = not numba.config.DISABLE_JIT  # until it has failed
-
-_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-_compile: _Decorator = numba.njit(nogil=True)
-_intrinsic: _Decorator = intrinsic
 
 
 def permutation(count: int, bits: np.random.PCG64) -> Array:
@@ -45,17 +41,49 @@ def scatter_layers(out: Array, destinations: Array, layers: Sequence[Array]) -> 
         out[destinations] = np.stack(layers, -1)
 
 
-def _compiles(kernel: Any, *arguments: object) -> bool:
+def write_runs(out: Array, addresses: Array, sizes: Array, padding: Array, pads_left: bool) -> bool:
+    """Row j gets the `sizes[j]` bytes at `addresses[j]`; the rest is from `padding`, a whole row.
+
+    False if it could not be compiled.
+    """
+    arguments = (out.ctypes.data, addresses, sizes, padding.ctypes.data, padding.nbytes, pads_left)
+    if is_done := _compiles(_write_runs, *arguments):
+        _write_runs(*arguments)
+    return is_done
+
+
+def convert_rows(out: Array, addresses: Array, dtype: np.dtype) -> bool:
+    """Row j of a matrix gets the cells of `dtype` at `addresses[j]`. False as for `write_runs`."""
+    block = np.empty((max(BLOCK_BYTES // out[0].nbytes, 1), out.shape[1]), out.dtype)
+    arguments = (out.ctypes.data, addresses, np.empty(0, dtype), block)
+    if is_done := _compiles(_convert_rows, *arguments):
+        _convert_rows(*arguments)
+    return is_done
+
+
+def destinations(merge: Merge, firsts: Array, stops: Array) -> Array:
+    """`merge.destinations(firsts, stops)`."""
+    low, rotations = merge.rotations_between(firsts, stops)
+    out = np.empty(int((stops - firsts).sum()) + 1, np.int64)  # the last takes the idle turns
+    arrays = (np.array(array, np.int64) for array in (merge.sizes, firsts, stops, rotations))
+    arguments = (out, *arrays, low, merge.ticks.bit_length())
+    if not _compiles(_take_turns, *arguments):
+        return merge.destinations(firsts, stops)
+    _take_turns(*arguments)
+    return out[:-1]
+
+
+def _compiles(loop: Any, *arguments: object) -> bool:
     """For arguments of these types. After a failure, `compiled` offers no kernel again."""
     global can_compile
     try:
-        kernel.compile(tuple(map(numba.typeof, arguments)))
+        loop.compile(tuple(map(numba.typeof, arguments)))
     except Exception:
         can_compile = False
     return can_compile
 
 
-@_compile
+@kernel
 def _swap_down(order: Array, last: int, mask: int, draws: Array) -> int:
     """Fisher and Yates until the draws run out. A refused draw swaps in place, to save a branch."""
     for draw in draws:
@@ -72,7 +100,7 @@ def _swap_down(order: Array, last: int, mask: int, draws: Array) -> int:
     return last
 
 
-@_compile
+@kernel
 def _scatter(out: Any, destinations: Array, addresses: Array, block: Any) -> None:
     """Interleaves a block of rows, layer by layer, while the places that they go to are fetched.
 
@@ -84,50 +112,60 @@ def _scatter(out: Any, destinations: Array, addresses: Array, block: Any) -> Non
         for number, address in enumerate(addresses):
             due = (number + 1) * len(places) // len(addresses)
             for row in range(fetched, due):
-                _fetch(first + places[row] * width, width)
+                fetch(first + places[row] * width, width)
             fetched = due
-            _fetch(address + (start + len(block)) * item, len(block) * item)
-            cells = numba.carray(_pointer(address + start * item), len(places), out.dtype)
+            fetch(address + (start + len(block)) * item, len(block) * item)
+            cells = numba.carray(pointer(address + start * item), len(places), out.dtype)
             for row in range(len(places)):
                 at = numba.uintp(row)  # a signed index is tested for counting from the end
                 block[at, numba.uintp(number)] = cells[at]
         for row, place in enumerate(places):
-            _copy(_pointer(first + place * width), _pointer(block.ctypes.data + row * width), width)
+            copy(first + place * width, block.ctypes.data + row * width, width)
 
 
-@_compile
-def _fetch(address: int, nbytes: int) -> None:
-    """Only a hint, so the bytes may lie past the end of an array."""
-    for offset in range(0, nbytes - 1, CACHE_LINE):
-        _prefetch(address + offset)
-    _prefetch(address + nbytes - 1)
+@kernel
+def _write_runs(
+    out: int, addresses: Array, sizes: Array, padding: int, width: int, pads_left: bool
+) -> None:
+    for row, size in enumerate(sizes):
+        ahead, first = min(row + RUNS_AHEAD, len(sizes) - 1), out + row * width
+        own, rest = (first + width - size, first) if pads_left else (first, first + size)
+        stream(own, addresses[row], size, addresses[ahead])
+        stream(rest, padding, width - size, padding)
+    fence()
 
 
-@_intrinsic
-def _copy(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        cgutils.raw_memcpy(builder, *arguments, 1)
-        return context.get_dummy_value()
-
-    return numba.types.void(target, source, nbytes), emit
-
-
-@_intrinsic
-def _pointer(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
-
-    return numba.types.voidptr(address), emit
+@kernel
+def _convert_rows(out: int, addresses: Array, like: Any, block: Any) -> None:
+    width, last = block.shape[1], len(addresses) - 1
+    for start in range(0, len(addresses), len(block)):
+        rows = min(len(block), len(addresses) - start)
+        for row in range(rows):
+            fetch(addresses[min(start + row + NARROW_ROWS_AHEAD, last)], width * like.itemsize)
+            cells = numba.carray(pointer(addresses[start + row]), width, like.dtype)
+            for cell in range(width):
+                block[numba.uintp(row), numba.uintp(cell)] = cells[numba.uintp(cell)]
+        first = block.ctypes.data
+        stream(out + start * block.strides[0], first, rows * block.strides[0], first)
+    fence()
 
 
-@_intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        flag = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(prefetch, [pointer, flag(0), flag(3), flag(1)])  # read, keep close, data
-        return context.get_dummy_value()
-
-    return numba.types.void(address), emit
+@kernel
+def _take_turns(
+    out: Array, sizes: Array, firsts: Array, stops: Array, rotations: Array, low: int, shift: int
+) -> None:
+    """`shift` divides by twice the ticks, so this counts rows as `merging` does."""
+    pools, rounding, place = len(sizes), (1 << shift - 1) - 1, 0
+    before = np.empty(pools, np.int64)
+    total = 0
+    for pool in range(pools):
+        before[pool] = total - firsts[pool]
+        total += stops[pool] - firsts[pool]
+    for tick, rotation in enumerate(rotations):
+        for turn in range(pools):
+            at = numba.uintp(turn - rotation + pools * (turn < rotation))
+            reached = 2 * sizes[at] * (low + tick) + rounding
+            row, following = reached >> shift, (reached + 2 * sizes[at]) >> shift
+            is_taken = (following > row) & (row >= firsts[at]) & (row < stops[at])
+            out[numba.uintp(total + is_taken * (before[at] + row - total))] = place
+            place += is_taken

@@ -2,25 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Device, Index, Permutation, scatter_rows
 from feeds.columns.derived import Derived
-from feeds.columns.memory import empty
+from feeds.columns.memory import copy_of, empty
 from feeds.columns.pieces import Pieces
 from feeds.columns.rows import Rows, joined_rows, permute
 from feeds.columns.spans import gather_spans_of
+from feeds.columns.streamed import MIN_ROW_BYTES, Located, locate
 from feeds.columns.windows import Windows
-from feeds.core.schema import Field, dtype_of
+from feeds.core.schema import Field, dtype_of, fixed_bytes
 from feeds.order.arrays import Array, offsets_of
 
 SCATTERED_ROW_BYTES = 256  # narrower rows are quicker to join and then to gather
 
 
 def merge_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
-    """`permute_rows`, for rows that only become tensors."""
+    """`permute_rows`, for rows that only become tensors. Each part's rows must keep their order."""
     return joined_rows(parts, lambda columns: _merged(columns, order))
 
 
@@ -40,7 +42,7 @@ def _merged(parts: Sequence[Column], order: Permutation) -> Column:
 @dataclass(frozen=True, eq=False)
 class Merged(Column):
     parts: tuple[Column, ...]  # of one kind and one fixed shape
-    order: Permutation
+    order: Permutation  # rising within each part
 
     @property
     def field(self) -> Field:
@@ -51,16 +53,37 @@ class Merged(Column):
         return sum(part.nbytes for part in self.parts)
 
     def __len__(self) -> int:
+        return self._count
+
+    @cached_property
+    def _count(self) -> int:
         return sum(map(len, self.parts))
 
     def take(self, index: Index) -> Column:
+        if isinstance(index, slice) and (rows := range(len(self))[index]) and rows.step == 1:
+            return MergedRun(self, rows)
         return permute(self.parts, self.order).take(index)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Dense:
         return Dense.concat([Dense(part.array()) for part in parts])
 
+    @cached_property
+    def located(self) -> Located | None:
+        return locate(self.parts, self.order)
+
+    @cached_property
+    def narrow(self) -> Array | None:
+        """All the rows, where they are too small to be worth merging a few at a time."""
+        return self.array() if fixed_bytes(self.field) < MIN_ROW_BYTES else None
+
+    def array_as(self, dtype: np.dtype) -> Array:
+        made = self.located.write(dtype=dtype) if self.located else None
+        return super().array_as(dtype) if made is None else made
+
     def array(self, *, copy: bool = False) -> Array:
+        if self.located and (made := self.located.write()) is not None:
+            return made
         if not isinstance(self.parts[0], Dense | Windows | Pieces):
             return permute(self.parts, self.order).array(copy=copy)
         shape = (len(self), *(size or 0 for size in self.field.shape))
@@ -88,3 +111,55 @@ class Merged(Column):
             out = bits.new_empty((len(self), *bits.shape[1:])) if out is None else out
             out[places[start:stop]] = bits
         return device.view(out, self.field.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class MergedRun(Column):
+    """Consecutive rows of a merged column. Its runs share the work of finding their rows."""
+
+    whole: Merged
+    rows: range
+
+    @property
+    def field(self) -> Field:
+        return self.whole.field
+
+    @property
+    def nbytes(self) -> int:
+        return self.whole.nbytes * len(self) // len(self.whole)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, index: Index) -> Column:
+        return self._alone().take(index)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Dense:
+        return Dense.concat([Dense(part.array()) for part in parts])
+
+    def array_as(self, dtype: np.dtype) -> Array:
+        rows, whole = slice(self.rows.start, self.rows.stop), self.whole
+        if whole.narrow is not None:
+            return copy_of(whole.narrow[rows], dtype)
+        if whole.located and (made := whole.located.write(rows, dtype)) is not None:
+            return made
+        alone = self._alone()
+        return alone.array() if dtype == dtype_of(self.field.dtype) else alone.array_as(dtype)
+
+    def array(self, *, copy: bool = False) -> Array:
+        return self.array_as(dtype_of(self.field.dtype))
+
+    def on_device(self, device: Device) -> Any:
+        return self._alone().on_device(device)
+
+    def _alone(self) -> Merged:
+        start, stop, parts = self.rows.start, self.rows.stop, self.whole.parts
+        ends = offsets_of(np.array([len(part) for part in parts]))[1:-1]
+        kept, places = [], []
+        for part, own in zip(parts, np.split(self.whole.order.destinations, ends), strict=True):
+            first, last = own.searchsorted([start, stop]).tolist()
+            if last > first:
+                kept.append(part.take(slice(first, last)))
+                places.append(own[first:last])
+        return Merged(tuple(kept), Permutation(np.concatenate(places) - start))

@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense, Device, Index
+from feeds.columns.base import Column, Dense, Device, Index, Runs
 from feeds.columns.derived import AsType, Derived, widened
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
 from feeds.columns.spans import spans
+from feeds.columns.streamed import streamed
 from feeds.core.schema import Field
 from feeds.order.arrays import Array, offsets_of
 
@@ -100,7 +101,13 @@ class Padded(Column):
         return Nullable(values, nulls, cells.origin, cells.time)
 
     def array(self, *, copy: bool = False) -> Array:
-        return self.expand().array()
+        made = streamed(self) if copy else None
+        return self.expand().array() if made is None else made
+
+    def runs(self) -> Runs | None:
+        if not isinstance(cells := self.rows.items, Dense):
+            return None
+        return Runs(cells.values, *self.rows.bounds(), self.fill, self.frame.pads_left)
 
     def on_device(self, device: Device) -> Any:
         if (late := self._cast_last()) is not None:
@@ -145,10 +152,7 @@ class Padded(Column):
 
     def _spread(self, rows: Ragged, cells: Array, fill: np.generic) -> Array:
         """`rows`, with `cells` as their items, written over a block of padding."""
-        starts, stops = rows.offsets[:-1], rows.offsets[1:]
-        if rows.picks is not None:
-            starts, stops = starts[rows.picks], stops[rows.picks]
-        lengths = stops - starts
+        starts, lengths = rows.bounds()
         width = self.frame.width_of(lengths)
         shape = (len(lengths) * width, *cells.shape[1:])
         out = np.full(shape, fill) if any(fill.tobytes()) else np.zeros(shape, fill.dtype)
@@ -192,7 +196,13 @@ class Mask(Column):
         return Mask(np.ascontiguousarray(self.sizes), self.frame)
 
     def array(self, *, copy: bool = False) -> Array:
-        return self.frame.mask(self.sizes)
+        made = streamed(self) if copy else None
+        return self.frame.mask(self.sizes) if made is None else made
+
+    def runs(self) -> Runs:
+        width, pads_left = self.frame.width_of(self.sizes), self.frame.pads_left
+        starts = self.sizes if pads_left else width - self.sizes
+        return Runs(np.repeat([not pads_left, pads_left], width), starts, width)
 
     def on_device(self, device: Device) -> Any:
         return self.frame.places(self.sizes, device)[1]

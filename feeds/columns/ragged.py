@@ -46,6 +46,11 @@ class Ragged(Column):
         lengths: Array = self.offsets[1:][self.picks] - self.offsets[self.picks]
         return lengths
 
+    def bounds(self) -> tuple[Array, Array]:
+        """Where each row's items start, and how many they are."""
+        starts = self.offsets[:-1] if self.picks is None else self.offsets[self.picks]
+        return starts, self.lengths()
+
     def take(self, index: Index) -> "Ragged":
         nulls = None if self.nulls is None else self.nulls[index]
         if self.picks is not None:

@@ -6,10 +6,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense, Device, Index
+from feeds.columns.base import Column, Dense, Device, Index, Runs
 from feeds.columns.joining import concat
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.spans import gather_spans
+from feeds.columns.streamed import streamed
 from feeds.core.schema import Field
 from feeds.order.arrays import Array, offsets_of, ranges
 
@@ -57,7 +58,12 @@ class Windows(Column):
         return with_nulls(values, nulls, series.origin, series.time)
 
     def array(self, *, copy: bool = False) -> Array:
-        return self.expand().array()
+        made = streamed(self) if copy else None
+        return self.expand().array() if made is None else made
+
+    def runs(self) -> Runs | None:
+        series = self.series
+        return Runs(series.values, self.starts, self.size) if isinstance(series, Dense) else None
 
     def on_device(self, device: Device) -> Any:
         if isinstance(self.series, Nullable):  # in steps that no window holds

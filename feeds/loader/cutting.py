@@ -1,7 +1,6 @@
 """A rank's steps from some place on, out of rounds that a thread fetches ahead."""
 
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -12,7 +11,8 @@ from feeds.loader.shares import Share, shares
 from feeds.loader.steps import Steps, first_unit, steps
 from feeds.order.cursor import Cursor
 from feeds.order.layout import Layout
-from feeds.runtime.server import SPARING, Delivery, Server, Stopped
+from feeds.runtime.server import Delivery, Server, Stopped
+from feeds.runtime.sparing import Sparing
 from feeds.tasks.rounds import Lost
 
 JOIN_S = 5.0
@@ -65,23 +65,17 @@ class Cutting:
             self._fetching.close(JOIN_S)
 
     def _sparingly(self, own: Iterator[Share], stop: threading.Event) -> Iterator[Share]:
-        """Many reads are one quick pass, which a second epoch's window would only slow down.
-
-        So that is not asked for until it is needed, or the first has lasted some times its wait.
-        """
-        began, until = time.monotonic(), 0.0
-        made = 0
+        """While the sparing lasts, a second epoch's window is not asked for until it is needed."""
+        sparing, made = Sparing(), 0
         for share in own:
             made += 1
-            until, header = (
-                until or began + (1 + SPARING) * (time.monotonic() - began),
-                share.header,
-            )
+            sparing.note_round()
+            header = share.header
             yield share
             del share
             if header.ends_epoch:
                 break
-        while header.pools is not None and time.monotonic() < until and not stop.wait(0.005):
+        while header.pools is not None and sparing.lasts() and not stop.wait(0.005):
             if self._fetching and self._fetching.asked > made:
                 break
         yield from own

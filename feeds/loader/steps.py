@@ -18,6 +18,8 @@ from feeds.order.cursor import Cursor
 from feeds.runtime.server import Delivery
 from feeds.tasks.rounds import Header
 
+GROUPS_MERGED_AT_ONCE = 16
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Steps:
@@ -33,6 +35,22 @@ class Steps:
     def without_rows(self) -> "Steps":
         """The rows are views of a block, which they keep in the object store."""
         return replace(self, rows=Rows({}, 0))
+
+    def groups(self, size: int) -> Iterator["Steps"]:
+        if len(self.sizes) <= size:
+            yield self
+            return
+        bounds = offsets_of(np.array(self.sizes)).tolist()
+        for first in range(0, len(self.sizes), size):
+            stop = min(first + size, len(self.sizes))
+            yield Steps(
+                rows=self.rows.take(slice(bounds[first], bounds[stop])),
+                sizes=self.sizes[first:stop],
+                global_rows=self.global_rows[first:stop],
+                cursor=partial(_cursor_among, self.cursor, range(first, stop)),
+                ends_epoch=self.ends_epoch and stop == len(self.sizes),
+                tally=self.tally.drain(),
+            )
 
 
 def steps(
@@ -93,15 +111,23 @@ class _Epoch:
             first = self._held[0]
             # A step that spans rounds goes alone, as it takes a copy to join its parts.
             inside = max((first.end_unit - self._done) // self._step, 1)
-            taken = min(count, inside, self._steps_that_fit(first))
-            yield self._steps(self._done + self._step * np.arange(taken + 1))
+            group = self._steps_within(first, first.header.expanded_bytes, 1)
+            taken = min(count, inside, self._steps_at_once(first, group))
+            yield from self._steps(self._done + self._step * np.arange(taken + 1)).groups(group)
             count -= taken
 
-    def _steps_that_fit(self, share: Share) -> int:
-        step_bytes = share.header.expanded_bytes * self._step // share.header.units // self._ranks
-        return max(
-            min(self._options.group_bytes // max(step_bytes, 1), self._options.group_steps), 1
-        )
+    def _steps_at_once(self, share: Share, group: int) -> int:
+        """Merging costs some time for each pool and column, so several groups share that."""
+        if share.header.pools is None:
+            return group
+        narrow = self._steps_within(share, share.header.nbytes, GROUPS_MERGED_AT_ONCE)
+        return group * min(max(narrow // group, 1), GROUPS_MERGED_AT_ONCE)
+
+    def _steps_within(self, share: Share, round_bytes: int, groups: int) -> int:
+        """Those that take a group's bytes, and are no more than so many groups have."""
+        step_bytes = round_bytes * self._step // share.header.units // self._ranks
+        most = groups * self._options.group_steps
+        return max(min(self._options.group_bytes // max(step_bytes, 1), most), 1)
 
     def _steps(self, bounds: Array) -> Steps:
         """The steps between these units."""
@@ -251,8 +277,8 @@ class _Run(_Epoch):
             # A step's cursor is that of the row which follows it.
             yield from self._full_steps((share.end_unit - self._done - 1) // self._step)
 
-    def _steps_that_fit(self, share: Share) -> int:
-        return min(super()._steps_that_fit(share), self._length - self._taken % self._length)
+    def _steps_at_once(self, share: Share, group: int) -> int:
+        return min(super()._steps_at_once(share, group), self._length - self._taken % self._length)
 
     def _steps(self, bounds: Array) -> Steps:
         epoch = self._held[0].header.key.epoch
@@ -267,3 +293,7 @@ def _cursor_at(rounds: list[tuple[int, Header]], rows: Array, step: int) -> Curs
         inside, number = inside - rounds[number][1].rows, number + 1
     first_row, header = rounds[number]
     return header.cursor(inside, first_row + inside)
+
+
+def _cursor_among(cursor: Callable[[int], Cursor], own: range, step: int) -> Cursor:
+    return cursor(own[step])

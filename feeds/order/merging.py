@@ -26,12 +26,12 @@ class Merge:
     sizes: Array  # (pools,): the rows that each pool gave
 
     @cached_property
-    def _ticks(self) -> int:
+    def ticks(self) -> int:
         return max(1 << (int(self.sizes.max()) - 1).bit_length(), MIN_TICKS)
 
     def taken(self, positions: Array) -> Array:
         """The rows of each pool that come before each position, (positions, pools)."""
-        pools, ticks, total = len(self.sizes), self._ticks, max(int(self.sizes.sum()), 1)
+        pools, ticks, total = len(self.sizes), self.ticks, max(int(self.sizes.sum()), 1)
         guess = (positions * (ticks / total)).astype(np.int64)
         doubt = pools * ticks // total + 2
         low, high = np.maximum(guess - doubt, 0), np.minimum(guess + doubt, ticks)
@@ -51,22 +51,28 @@ class Merge:
         """Where rows `firsts[j]` to `stops[j]` of each pool j stand among them, pool by pool."""
         pools, runs = len(self.sizes), []
         for pool in np.flatnonzero(stops > firsts).tolist():
-            halves = np.arange(2 * firsts[pool] + 1, 2 * stops[pool], 2) * (self._ticks // 2)
+            halves = np.arange(2 * firsts[pool] + 1, 2 * stops[pool], 2) * (self.ticks // 2)
             runs.append((pool, halves // int(self.sizes[pool])))
-        low, high = min(t[0] for _, t in runs), max(t[-1] for _, t in runs)
+        low, rotations = self.rotations_between(firsts, stops)
         turns = np.arange(2 * pools) % pools
-        rotations = self._rotations(np.arange(low, high + 1))
         keys = np.concatenate(
             [(t - low) * pools + turns[j:].take(rotations.take(t - low)) for j, t in runs]
         )
-        is_used = np.zeros((high + 1 - low) * pools, bool)
+        is_used = np.zeros(len(rotations) * pools, bool)
         is_used[keys] = True
         places = np.empty(len(is_used), np.int32)
         places[np.flatnonzero(is_used)] = np.arange(len(keys), dtype=np.int32)
         return places.take(keys).astype(np.int64)
 
+    def rotations_between(self, firsts: Array, stops: Array) -> tuple[int, Array]:
+        """The first tick of those rows, and how far the turns are rotated in each from there on."""
+        has_rows = stops > firsts
+        halves = np.stack([2 * firsts + 1, 2 * stops - 1])[:, has_rows] * (self.ticks // 2)
+        ticks = halves // self.sizes[has_rows]
+        return int(ticks.min()), self._rotations(np.arange(ticks.min(), ticks.max() + 1))
+
     def _before(self, ticks: Array) -> Array:
-        return _rows_before_tick(self.sizes, ticks[:, None], self._ticks)
+        return _rows_before_tick(self.sizes, ticks[:, None], self.ticks)
 
     def _rotations(self, ticks: Array) -> Array:
         spread = mixed(ticks.astype(np.uint64)) >> np.uint64(32)

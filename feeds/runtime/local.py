@@ -15,6 +15,7 @@ from feeds.order.layout import Layout
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE
 from feeds.runtime.server import Delivery, Server, Stopped
+from feeds.runtime.sparing import Sparing
 from feeds.tasks.pools import Pool
 from feeds.tasks.rounds import Key, Round
 from feeds.tasks.slices import Slicer, Slices
@@ -67,6 +68,7 @@ class _Read:
         self._readers = ThreadPoolExecutor(threads, "feeds-read") if reads_ahead else None
         self._started: dict[tuple[int, int, int], Future[deque[Round]]] = {}
         self._seconds_a_row = TASK_SECONDS
+        self._sparing = Sparing()
 
     def of_window(self, key: Key) -> Iterator[Round]:
         pools, work = self._plan.window(key.epoch, key.window), self._work
@@ -93,11 +95,14 @@ class _Read:
         self._start(pools)
         read = [self._started.pop(_name(pool)).result() for pool in pools]
         following: list[Pool] | None = None
+        ends_epoch = pools[0].window.next_key.window == 0
         for done, one in enumerate(merged_rounds([_drained(rounds) for rounds in read]), 1):
+            self._sparing.note_round()
             yield one
             del one
             # The next window takes the place of the rounds that have gone.
-            if done < self._work.rounds:
+            is_spared = ends_epoch and self._sparing.lasts()
+            if done < self._work.rounds and not is_spared:
                 following = following or self._plan.window(*pools[0].window.next_key[:2])
                 self._start(following[: len(following) * done // (self._work.rounds - 1)])
 

@@ -12,8 +12,6 @@ from feeds.recipe.recipe import Recipe
 from feeds.runtime.options import Options
 from feeds.tasks.rounds import Key, Round
 
-SPARING = 3  # times the wait for its first round, before a read goes on to another epoch's window
-
 
 @dataclass(frozen=True, kw_only=True)
 class Delivery:

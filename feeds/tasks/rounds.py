@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feeds.columns.base import Index, LatePermutation, Permutation
+from feeds.columns.compiled import kernels_for_batches
 from feeds.columns.rows import Rows, permute_rows
 from feeds.core.errors import FeedError
 from feeds.core.tally import Tally, checksum
@@ -152,7 +153,8 @@ class Round:
                 runs.append((stripe * pools + pool, slice(row, row + len(own)), own))
 
         def destinations() -> Array:
-            found = header.merge.destinations(firsts, stops)
+            find = (kernels_for_batches() or Merge).destinations
+            found: Array = find(header.merge, firsts, stops)
             if stripes == 1:
                 return found
             return np.concatenate([found[own.start : own.stop : stripes] for _, _, own in runs])

@@ -70,7 +70,7 @@ def test_without_numba_numpy_does_the_work(eager, monkeypatch):
 
 @pytest.mark.parametrize("kernel", ["_swap_down", "_scatter"])
 def test_where_compiling_fails_numpy_does_the_work(eager, monkeypatch, kernel):
-    monkeypatch.setattr(kernels, kernel, kernels._compile(lambda *arguments: object()))
+    monkeypatch.setattr(kernels, kernel, kernels.kernel(lambda *arguments: object()))
     monkeypatch.setattr(kernels, "can_compile", True)
     assert stacks() == eager
     assert compiled.kernels_for(1) is None

@@ -1,7 +1,6 @@
 """One read of a feed inside a dealer: from some place on, through every later epoch."""
 
 import asyncio
-import math
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ from feeds.runtime.ray import cluster
 from feeds.runtime.ray.kept import KeptRounds
 from feeds.runtime.ray.requests import Form, Waiting
 from feeds.runtime.ray.tickets import MIN_ALLOWANCE, Changes, Ticket, Tickets
-from feeds.runtime.server import SPARING, Delivery
+from feeds.runtime.server import Delivery
+from feeds.runtime.sparing import Sparing
 from feeds.tasks.pools import Pool, Window
 from feeds.tasks.rounds import Cost, Key, Lost, Round, merged
 from feeds.tasks.slices import Slicer
@@ -61,9 +61,7 @@ class Read:
         self._wanted = plan.pools  # pools of this read that are needed now
         self._welcome = 0  # and those that have room, as the rounds before them have gone
         self._cost: Cost | None = None
-        # Many reads are one quick pass. So a read starts on a second epoch's window, unasked, only
-        # once its ranks have been at it some times as long as they waited for their first round.
-        self._began, self._sparing_until = time.monotonic(), math.inf
+        self._sparing = Sparing()
         self._awaited: Ticket | None = None  # the task for which the ranks wait, last of all
         self._windows: asyncio.Queue[_Started] = asyncio.Queue()
         self._finals: list[tuple[Tickets, Ticket]] = []  # whose rounds go to the ranks, in order
@@ -140,7 +138,7 @@ class Read:
                 self.changes.notify()
 
     def _may_start(self, pool: int, is_spared: bool) -> bool:
-        if is_spared and time.monotonic() < self._sparing_until:
+        if is_spared and self._sparing.lasts():
             return pool < self._wanted
         return pool < max(self._wanted, self._welcome) + self._ahead
 
@@ -216,9 +214,7 @@ class Read:
             if isinstance(error := one.header.error, Lost):
                 raise error
             self._warn_of_spilling(one)
-            if self._sparing_until == math.inf:
-                spared = SPARING * (time.monotonic() - self._began)
-                self._sparing_until = time.monotonic() + spared
+            if (spared := self._sparing.note_round()) is not None:
                 asyncio.get_running_loop().call_later(spared + 0.01, self.changes.notify)
             self.kept.put(one)
             self.dealable.notify()

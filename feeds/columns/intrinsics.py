@@ -1,0 +1,92 @@
+"""What compiled loops can do with bare addresses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+CACHE_LINE = 64
+
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+kernel: _Decorator = numba.njit(nogil=True)
+_intrinsic: _Decorator = intrinsic
+
+
+@kernel
+def fetch(address: int, nbytes: int) -> None:
+    """Only a hint, so the bytes may lie past the end of an array."""
+    for offset in range(0, nbytes - 1, CACHE_LINE):
+        _prefetch(address + offset)
+    _prefetch(address + nbytes - 1)
+
+
+@kernel
+def stream(target: int, source: int, nbytes: int, following: int) -> None:
+    """Copies past the CPU's caches, which would first read what it overwrites. End with `fence`.
+
+    Meanwhile it fetches as many bytes from `following`.
+    """
+    head = min(-target % CACHE_LINE, nbytes)
+    tail = nbytes - (nbytes - head) % CACHE_LINE
+    if head:
+        copy(target, source, head)
+    for offset in range(head, tail, CACHE_LINE):
+        _prefetch(following + offset)
+        _stream_line(target + offset, source + offset)
+    if tail < nbytes:
+        copy(target + tail, source + tail, nbytes - tail)
+
+
+@_intrinsic
+def copy(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, *pointers, arguments[2], 1)
+        return context.get_dummy_value()
+
+    return numba.types.void(numba.intp, numba.intp, numba.intp), emit
+
+
+@_intrinsic
+def pointer(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return numba.types.voidptr(address), emit
+
+
+@_intrinsic
+def fence(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.fence("seq_cst")
+        return context.get_dummy_value()
+
+    return numba.types.void(), emit
+
+
+@_intrinsic
+def _stream_line(typing: Any, target: Any, source: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        line = ir.VectorType(ir.IntType(64), CACHE_LINE // 8)
+        to, of = (builder.inttoptr(address, line.as_pointer()) for address in arguments)
+        store = builder.store(builder.load(of, align=1), to, align=CACHE_LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+        return context.get_dummy_value()
+
+    return numba.types.void(numba.intp, numba.intp), emit
+
+
+@_intrinsic
+def _prefetch(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flag = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(prefetch, [pointer, flag(0), flag(3), flag(1)])  # read, keep close, data
+        return context.get_dummy_value()
+
+    return numba.types.void(address), emit
