@@ -1,4 +1,4 @@
-"""Compiled loops for large shuffles and batches. Each gives exactly what its numpy counterpart does."""
+"""Compiled loops for large shuffles and batches. Each gives exactly what numpy would."""
 
 from collections.abc import Sequence
 from typing import Any
