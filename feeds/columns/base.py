@@ -125,7 +125,7 @@ class Column(ABC):
         """What `array` gives, as a new array of another type."""
         return copy_of(self.array(), dtype)
 
-    def runs(self) -> Runs | None:
+    def in_memory(self) -> Runs | None:
         """Where the cells of `array` lie now, if each row's are neighbours."""
         return None
 
@@ -226,7 +226,7 @@ class Dense(Column):
     def array(self, *, copy: bool = False) -> Array:
         return copy_of(self.values, self.values.dtype) if copy else self.values
 
-    def runs(self) -> Runs:
+    def in_memory(self) -> Runs:
         return Runs(self.values, None, 1)
 
 

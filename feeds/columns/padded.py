@@ -104,7 +104,7 @@ class Padded(Column):
         made = streamed(self) if copy else None
         return self.expand().array() if made is None else made
 
-    def runs(self) -> Runs | None:
+    def in_memory(self) -> Runs | None:
         if not isinstance(cells := self.rows.items, Dense):
             return None
         return Runs(cells.values, *self.rows.bounds(), self.fill, self.frame.pads_left)
@@ -199,7 +199,7 @@ class Mask(Column):
         made = streamed(self) if copy else None
         return self.frame.mask(self.sizes) if made is None else made
 
-    def runs(self) -> Runs:
+    def in_memory(self) -> Runs:
         width, pads_left = self.frame.width_of(self.sizes), self.frame.pads_left
         starts = self.sizes if pads_left else width - self.sizes
         return Runs(np.repeat([not pads_left, pads_left], width), starts, width)

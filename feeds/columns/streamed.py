@@ -58,7 +58,7 @@ def locate(parts: Sequence[Column], order: Permutation | None = None) -> Located
     width = math.prod(shape) * dtype_of(field.dtype).itemsize
     if width < MIN_ROW_BYTES or not (kernels := kernels_for_batches(count * width)):
         return None
-    every = [runs for part in parts if (runs := part.runs()) and runs.cells.flags.c_contiguous]
+    every = [runs for part in parts if (runs := part.in_memory()) and runs.cells.flags.c_contiguous]
     if len(every) < len(parts):
         return None
     addresses = _in_order([_addresses(runs) for runs in every], order)

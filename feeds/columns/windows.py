@@ -61,7 +61,7 @@ class Windows(Column):
         made = streamed(self) if copy else None
         return self.expand().array() if made is None else made
 
-    def runs(self) -> Runs | None:
+    def in_memory(self) -> Runs | None:
         series = self.series
         return Runs(series.values, self.starts, self.size) if isinstance(series, Dense) else None
 

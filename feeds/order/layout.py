@@ -114,6 +114,7 @@ def shuffled_layout(sizes: Sizes, window: int, *, is_one_pool: bool, is_costly: 
     nbytes = held * sizes.row_bytes
     pools = max(-(-nbytes // POOL_BYTES), -(-held // POOL_ROWS)) // sizes.growth
     chunks = -(-held * sizes.chunks // sizes.total_rows)
+    pools += -pools % (2 if pools > 2 else 1)  # so that no core idles while the last is read
     pools = min(max(min(pools, MAX_POOLS), -(-nbytes // MAX_POOL_BYTES), 1), chunks)
     if is_costly:  # with more pools than chunks, several read the same chunk, for a part each
         affordable = chunks * max(READ_AGAIN_BYTES // max(nbytes, 1), 1)
