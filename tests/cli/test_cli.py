@@ -1,3 +1,4 @@
+import gzip
 import json
 import subprocess
 import sys
@@ -6,11 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 from matplotlib.image import imread
+from pyiceberg.catalog.sql import SqlCatalog
 from typer.testing import CliRunner
 
 import feeds
 from feeds.cli.app import app
+from feeds.cli.targets import open_stored
 from tests.reading import write_parts
 
 RECIPES = """
@@ -85,6 +89,28 @@ def test_inspect_finds_tiledb_arrays_here_and_in_a_bucket(tmp_path, gcs):
 def test_inspect_reads_parquet_in_a_bucket(table, gcs):
     settings = [f"--option={key}={value}" for key, value in gcs.options.items()]
     assert report("inspect", gcs.upload(table), *settings)["sources"][0]["rows"] == 3
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.tsv", "a.txt", "delta", "iceberg"])
+def test_text_and_tables_are_inspected_previewed_and_converted(tmp_path, name):
+    rows, path = pa.table({"n": [1, 2], "word": ["a", "b"]}), tmp_path / name
+    settings = ["format=csv", "delimiter=;"] if name == "a.txt" else []
+    if name == "delta":
+        write_deltalake(path, rows)
+    elif name == "iceberg":
+        catalog = SqlCatalog("own", uri="sqlite:///:memory:", warehouse=tmp_path.as_uri())
+        catalog.create_namespace("n")
+        (table := catalog.create_table("n.t", rows.schema)).append(rows)
+        path = table.metadata_location
+    elif name == "a.jsonl.gz":
+        path.write_bytes(gzip.compress("\n".join(map(json.dumps, rows.to_pylist())).encode()))
+    else:
+        path.write_text("n,word\n1,a\n2,b\n".replace(",", ";" if settings else "\t"))
+    arguments = [path, *(f"--option={one}" for one in settings)]
+    assert report("inspect", *arguments)["sources"][0]["rows"] == 2
+    assert report("preview", *arguments)["batch"]["n"]["first_rows"] == [1, 2]
+    open_stored(str(path), settings).write_parquet(tmp_path / "out", local=True)  # as the job does
+    assert pq.read_table(tmp_path / "out").to_pydict() == rows.to_pydict()
 
 
 def test_inspect_warns_of_a_weak_shuffle_until_its_remedy_is_taken(tmp_path, script):

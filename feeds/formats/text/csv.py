@@ -23,6 +23,9 @@ CONVERTING = (
 )
 OPTIONS = (*READING, *PARSING, *CONVERTING)
 SAMPLED_VALUES = 1000
+# For warnings only: what pyarrow leaves as text stays text.
+NUMBER = r"^ *[-+]?[$€£]?-?\d+([,. ]\d{3})*([.,]\d+)? *[%€]? *$"
+DATE = r"^ *(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Z][a-z]{2})[-/. ]\d{4})( *$|[ T]\d\d?:)"
 BLANK = re.compile(rb"(?:%b)?[\r\n]*+" % codecs.BOM_UTF8)
 
 
@@ -66,7 +69,13 @@ class Csv(Dialect):
             if pa.types.is_binary(field.type) and is_chosen and field.name not in self.types:
                 raise pa.ArrowInvalid(f"column {field.name!r} holds invalid UTF8")
             if pa.types.is_string(field.type) and is_chosen and field.name not in self.types:
-                _warn_of_numbers(field.name, table[field.name])
+                _warn_of_text(field.name, table[field.name])
+        if spaced := [name for name in table.column_names if name != name.strip()]:
+            warn(
+                f"Column {spaced[0]!r} has a space around its name. read_csv keeps such spaces, in "
+                "text too, and a quote after one opens no value. Remove them, or name the columns "
+                "with column_names= and skip_rows=1."
+            )
         empty = b"\n" + self._parsing().delimiter.encode() * (table.num_columns - 1)
         if table.num_columns > 1 and (empty + b"\n" in block or empty + b"\r" in block):
             warn(
@@ -170,10 +179,20 @@ class Csv(Dialect):
         return min(start + found.end(), end)
 
 
-def _warn_of_numbers(name: str, texts: pa.ChunkedArray) -> None:
-    are_numbers = pc.match_substring_regex(texts[:SAMPLED_VALUES], r"^[-+]?\d+(\.\d+)?$")
-    if (pc.mean(are_numbers).as_py() or 0) > 0.5:
+def _warn_of_text(name: str, texts: pa.ChunkedArray) -> None:
+    def are_mostly(pattern: str) -> bool:
+        found = pc.match_substring_regex(texts[:SAMPLED_VALUES], pattern)
+        return bool((pc.mean(found).as_py() or 0) > 0.5)
+
+    if are_mostly(DATE):
+        warn(
+            f"Column {name!r} is read as text, although it holds mostly dates. Give their form, "
+            f"as in timestamp_parsers=['%d/%m/%Y'], or keep the text with "
+            f"types={{{name!r}: 'string'}}."
+        )
+    elif are_mostly(NUMBER):
         warn(
             f"Column {name!r} is read as text, although it holds mostly numbers. With "
-            f"types={{{name!r}: 'float64'}} an error names the odd line; 'string' keeps the text."
+            f"types={{{name!r}: 'float64'}} an error names the odd line; 'string' keeps the text. "
+            "A decimal comma needs decimal_point=','."
         )

@@ -182,6 +182,22 @@ def test_a_spreadsheets_empty_rows_are_warned_of(tmp_path):
         assert stored(read(tmp_path, "a.csv", "a,b\r\n1,2\r\n,\r\n"))["a"] == [1, None]
 
 
+@pytest.mark.parametrize(
+    ("text", "message", "options", "value"),
+    [
+        (b"a\n02/01/1970\n", "timestamp_parsers", {"timestamp_parsers": ["%d/%m/%Y"]}, 86_400),
+        (b'a\n"1,5"\n', "decimal_point", {"decimal_point": ","}, 1.5),
+        (b"a\n$1.50\n", "mostly numbers", {"types": {"a": "string"}}, "$1.50"),
+        (b"b, a\n1, 2\n", "column_names", {"column_names": ["b", "a"], "skip_rows": 1}, 2),
+    ],
+)
+@pytest.mark.filterwarnings("error::feeds.FeedWarning")
+def test_what_is_kept_as_typed_is_warned_of(tmp_path, text, message, options, value):
+    with pytest.warns(FeedWarning, match=message):
+        read(tmp_path, "a.csv", text)
+    assert list(read(tmp_path, "a.csv", text, **options).peek()["a"]) == [value]
+
+
 def test_a_cut_archive_is_an_error(tmp_path):
     with pytest.raises(DataError, match="cut short"):
         read(tmp_path, "a.jsonl.gz", gzip.compress(text_of("jsonl").encode())[:-20])
