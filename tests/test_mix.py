@@ -96,7 +96,8 @@ def test_packed_feeds_mix():
         ({"b": ids(0, 3).cast({"id": "int8"})}, None, "'id' is int64 in 'a' and int8 in 'b'"),
         ({"b": ids(0, 3).batch(2)}, None, "Call those on the mix"),
         ({"b": ids(0, 3)}, {"a": 1}, "one entry for each"),
-        ({"b": ids(0, 3)}, {"a": 1, "b": 0}, "weight of 'b' must be above 0"),
+        ({"b": ids(0, 3)}, {"a": 1, "b": -1}, "weight of 'b' must be 0 or more"),
+        ({"b": ids(0, 3)}, {"a": 0, "b": 0}, "some weight must be above 0"),
     ],
 )
 def test_a_bad_mix_is_refused(parts, weights, message):

@@ -430,7 +430,7 @@ class Feed:
     def count(self, *, local: bool = False) -> int:
         """The rows in the first epoch. It takes a pass only where the manifest cannot tell."""
         recipe = fetching(self._recipe, ())
-        return int(Plan(recipe, recipe.default_layout(), _runner(local)).rows(0).sum())
+        return Plan(recipe, recipe.default_layout(), _runner(local)).total_rows(0)
 
     def to_ray(self, epoch: int = 0) -> "ray.data.Dataset":
         """The rows of one epoch, in order and not batched, as a plain Ray Dataset."""

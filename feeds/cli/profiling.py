@@ -158,7 +158,7 @@ def _limit(part: str, plan: Plan) -> tuple[int, str] | None:
         tasks = sum(-(-rows // sliced.rows) for rows in _window_rows(plan))
         remedy = "Give it a smaller batch_size" if sliced.multiple > 1 else "The feed has few rows"
     else:
-        tasks = plan.window_count(0) * plan.pools
+        tasks = (plan.window_count(0) or FEW_TASKS) * plan.pools
         remedy = (
             "Store the data in smaller chunks"
             if index is None
@@ -169,6 +169,8 @@ def _limit(part: str, plan: Plan) -> tuple[int, str] | None:
 
 def _window_rows(plan: Plan) -> list[int]:
     """The rows that each window's pools give; their stored rows where only a pass could tell."""
+    if plan.is_made_in_turn:
+        return [plan.recipe.stored_rows]
     if (rows := Plan(plan.recipe.before(plan.border), plan.layout, HERE).known_rows(0)) is None:
         return [pools[0].window.stored_rows for pools in plan.windows(0)]
     return list(map(int, rows))

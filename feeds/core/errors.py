@@ -39,6 +39,14 @@ class StateError(FeedError):
     retryable = False
 
 
+def changed_order_error(finding: str) -> StateError:
+    return StateError(
+        f"The state {finding}, so a function's code or the data has changed. Going on would repeat "
+        "some rows and lose others. To start the epoch again, call reset(), or load the state with "
+        "strict=False."
+    )
+
+
 class FeedWarning(UserWarning):
     """The feed works, but not as well as it could."""
 

@@ -173,7 +173,9 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The position, as JSON. It is equal on all ranks after the same step."""
-        state = states.to_state(self._identity, self._layout, self._position())
+        state = states.to_state(
+            self._delivery.recipe, self._identity, self._layout, self._position()
+        )
         return state | {"steps": self._done} if self._length else state
 
     def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> None:
@@ -182,7 +184,7 @@ class Loader:
         With `strict=False`, a state from other data or another recipe starts its epoch again.
         """
         strict = flag("strict", strict)
-        cursor, layout, difference = states.from_state(state, self._identity)
+        cursor, layout, difference = states.from_state(state, self._delivery.recipe, self._identity)
         if type(done := state.get("steps", 0)) is not int or not 0 <= done < 2**40:
             raise StateError(f"The loader's state is damaged ({done!r} steps). Use an earlier one.")
         if difference and strict:

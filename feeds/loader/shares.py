@@ -10,7 +10,7 @@ import numpy as np
 from feeds.columns.base import Permutation
 from feeds.columns.merged import merge_rows
 from feeds.columns.rows import Rows, permute_rows
-from feeds.core.errors import DataError, StateError
+from feeds.core.errors import DataError, changed_order_error
 from feeds.order.arrays import Array, offsets_of, ranges
 from feeds.order.cursor import Cursor
 from feeds.order.dealing import Seating, places_in_runs, rows_by_block, units_of_rank_before
@@ -144,12 +144,12 @@ def shares(
 
     With `first_unit`, which is that at the cursor, units count on across the ends of epochs.
     """
-    key = Key(cursor.epoch, cursor.window, cursor.start, 0, cursor.slice_rows)
+    key = Key(cursor.epoch, cursor.window, cursor.start, 0, cursor.slice_rows, cursor.standing)
     unit = row = cursor.row - cursor.used
     if Plan(delivery.recipe, layout, HERE).can_start_anywhere(
         expand_late=delivery.options.expand_late
     ):
-        key, unit, row = Key(cursor.epoch, cursor.window, cursor.used), cursor.row, cursor.row
+        key, unit, row = key._replace(start=cursor.used, slice_rows=0), cursor.row, cursor.row
     unit += 0 if first_unit is None else first_unit - cursor.row
     seating = delivery.seating
     is_first = True
@@ -159,9 +159,11 @@ def shares(
         )
         header = share.header
         _check(header, key)
-        is_passed = is_first and row + header.rows <= cursor.row and bool(cursor.row)
+        is_passed = (
+            is_first and row + header.rows <= cursor.row and bool(cursor.used or cursor.start)
+        )
         if is_passed and header.ends_window:
-            raise _changed(f"points at row {cursor.used:,} of a window that has fewer")
+            raise changed_order_error(f"points at row {cursor.used:,} of a window that has fewer")
         if is_first and not is_passed:
             _check_resumed(share, cursor)
             share = share if header.sizes is None else _rest_of_batches(share, cursor.row - row)
@@ -186,19 +188,13 @@ def _check(header: Header, key: Key) -> None:
 
 
 def _check_resumed(share: Share, cursor: Cursor) -> None:
-    if not cursor.row:
+    if not cursor.row or not share.header.rows:
         return
     found = share.header.cursor(cursor.row - share.first_row, cursor.row)
     if found.start != cursor.start or cursor.check not in (0, found.check):
-        raise _changed("was saved when this feed chose or ordered the rows there differently")
-
-
-def _changed(finding: str) -> StateError:
-    return StateError(
-        f"The state {finding}, so a function's code or the data has changed. Going on would repeat "
-        "some rows and lose others. To start the epoch again, call reset(), or load the state with "
-        "strict=False."
-    )
+        raise changed_order_error(
+            "was saved when this feed chose or ordered the rows there differently"
+        )
 
 
 def _rest_of_batches(share: Share, used: int) -> Share:

@@ -12,7 +12,6 @@ from feeds.order.cursor import Cursor
 from feeds.order.dealing import steps_in_epoch
 from feeds.planner.plan import Plan, window_rows_without_pass
 from feeds.planner.runner import HERE
-from feeds.recipe.recipe import Mix
 
 
 def after_steps(cutting: Cutting, start: Position, count: int) -> Cursor:
@@ -21,7 +20,7 @@ def after_steps(cutting: Cutting, start: Position, count: int) -> Cursor:
     if recipe.batching.bucket:  # its steps go by what the functions make
         return _by_cutting(cutting, start, count)
     cutting = replace(cutting, layout=replace(cutting.layout, is_dry=True))
-    if isinstance(recipe.source, Mix) or not (place := _by_counts(cutting, start.cursor, count)):
+    if recipe.parts or not (place := _by_counts(cutting, start.cursor, count)):
         return _by_cutting(cutting, start, count)
     epoch, row, bounds = place
     if not row:

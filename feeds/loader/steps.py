@@ -171,10 +171,10 @@ class _Epoch:
 
     def _last_steps(self, end: int) -> Iterator[Steps]:
         """At most one full step is left, and less than another."""
-        if not self._held:
+        if not self._held and not self._start.row:
             raise self._no_rows()
         full, rest = divmod(end - self._done, self._step)
-        if self._tail == "drop":
+        if self._tail == "drop" or not self._held:  # a mix's last feeds may have left it
             last = [self._without_rest(end, full, rest)]
         elif self._tail == "pad" and rest:
             last = [self._padded(end)]

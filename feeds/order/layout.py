@@ -1,5 +1,6 @@
 """How large windows, pools and calls are by default."""
 
+import math
 from dataclasses import dataclass
 
 from feeds.order.arrays import Array
@@ -29,6 +30,7 @@ CALL_BYTES = 4 << 20
 MAX_CALL_ROWS = 16_384
 SLICES = 256
 MIN_SLICE_ROWS, MAX_SLICE_ROWS = 128, 4096
+MIXED_SLICE_ROWS = 512  # whatever the size of the data, as a mix's first step waits for one a feed
 
 ORDER = 2  # the algorithm of new runs
 
@@ -54,6 +56,7 @@ class Sizes:
     rows: Array  # (chunks,)
     nbytes: Array  # (chunks,)
     widest_row: int
+    share: float | None = None  # of a mix, and so of the memory for windows
 
     @property
     def total_rows(self) -> int:
@@ -85,7 +88,11 @@ class Sizes:
         most_bytes = GROWING_WINDOW_BYTES if may_grow else MAX_WINDOW_BYTES
         most_bytes *= 2 if self.total_bytes >= CLUSTER_BYTES else 1
         wanted = max(WINDOW_CHUNKS * self.total_bytes // self.chunks, MIN_WINDOW_BYTES)
-        return min(self._rows_of_windows(self.total_bytes // wanted), self.rows_within(most_bytes))
+        windows = self.total_bytes // self.part_of(wanted)
+        return min(self._rows_of_windows(windows), self.rows_within(self.part_of(most_bytes)))
+
+    def part_of(self, amount: int) -> int:
+        return math.ceil(amount * (self.share or 1))
 
     def one_pool(self) -> int:
         return max(min(POOL_BYTES // self.row_bytes, POOL_ROWS), 1)
@@ -99,14 +106,19 @@ class Sizes:
 
 def ordered_layout(sizes: Sizes) -> Layout:
     spread = max(sizes.total_rows // PARALLEL_POOLS, MIN_PARALLEL_ROWS)
-    rows = max(min(sizes.growth * ORDERED_BYTES // sizes.row_bytes, spread), 1)
+    rows = max(min(sizes.part_of(sizes.growth * ORDERED_BYTES) // sizes.row_bytes, spread), 1)
     return _layout(sizes, rows, 1, rows if sizes.has_huge_chunk() else 0)
 
 
-def shuffled_layout(sizes: Sizes, window: int, *, is_one_pool: bool, is_costly: bool) -> Layout:
+def shuffled_layout(
+    sizes: Sizes, window: int, *, is_given: bool, is_one_pool: bool, is_costly: bool
+) -> Layout:
     """For a window of that many rows. `is_costly` says that a function comes before the shuffle."""
     chunk_bytes = -(-sizes.total_rows // sizes.chunks) * sizes.row_bytes
-    least = min(MIN_CHUNKS, MAX_POOL_BYTES // chunk_bytes) * sizes.total_rows // sizes.chunks
+    fewest = min(
+        MIN_CHUNKS if is_given else sizes.part_of(MIN_CHUNKS), MAX_POOL_BYTES // chunk_bytes
+    )
+    least = fewest * sizes.total_rows // sizes.chunks
     rows = max(window, least)
     if sizes.has_huge_chunk() and (is_one_pool or window < 2 * int(sizes.rows.max())):
         return _layout(sizes, rows, 1, window)
@@ -122,26 +134,29 @@ def shuffled_layout(sizes: Sizes, window: int, *, is_one_pool: bool, is_costly: 
     return _layout(sizes, rows, 1 if is_one_pool else pools, 0)
 
 
-def mixed_layout(parts: tuple[Layout, ...], widest_row: int) -> Layout:
+def mixed_layout(parts: tuple[Layout, ...], rows: int, widest_row: int) -> Layout:
     calls = min(_call_rows(widest_row), *(part.call_rows for part in parts))
     return Layout(
         window_rows=sum(part.window_rows for part in parts),
         call_rows=calls,
-        slice_rows=min(max(part.slice_rows for part in parts), calls),
+        slice_rows=min(_slice_rows(rows), calls),
         parts=parts,
     )
 
 
 def _layout(sizes: Sizes, rows: int, pools: int, section: int) -> Layout:
     calls = _call_rows(max(sizes.row_bytes, sizes.widest_row))
-    share = 1 << max(sizes.total_rows // SLICES, MIN_SLICE_ROWS).bit_length() - 1
     return Layout(
         window_rows=rows,
         pools=pools,
         section_rows=section and max(section, SECTION_BYTES // sizes.row_bytes),
         call_rows=calls,
-        slice_rows=min(share, MAX_SLICE_ROWS, calls),
+        slice_rows=min(MIXED_SLICE_ROWS if sizes.share else _slice_rows(sizes.total_rows), calls),
     )
+
+
+def _slice_rows(rows: int) -> int:
+    return min(1 << max(rows // SLICES, MIN_SLICE_ROWS).bit_length() - 1, MAX_SLICE_ROWS)
 
 
 def _call_rows(row_bytes: int) -> int:

@@ -43,7 +43,7 @@ def each_part(
     for is_spread, some in groupby(windows, partial(_is_spread, work)):
         if not is_spread:
             items = ((next(numbers), pools) for pools in some)
-            yield from _warned(run(partial(_run_part, work, job), items, needs))
+            yield from _run_on_pools(work, job, items, run, needs)
             continue
         for pools in some:
             parts = _parts(work, pools, run.rounds(work, pools, needs))
@@ -64,7 +64,7 @@ def counts_by_slice(
         found = each_part(only_counting(work), windows, run, needs, count_slices)
     else:
         items = ((0, [pool]) for pools in windows for pool in pools)
-        found = _warned(run(partial(_run_part, work, count_slices), items, needs))
+        found = _run_on_pools(work, count_slices, items, run, needs)
     for _, parts in groupby(found, lambda part: part[0]):
         yield np.array([rows for _, counts in parts for rows in counts], np.int64)
 
@@ -94,11 +94,35 @@ def rows_of_window(work: Work, pools: list[Pool]) -> Iterator[Rows]:
     return chain.from_iterable(_slices_of(work, pools, Tally()))
 
 
+def _run_on_pools(
+    work: Work, job: Job[T], items: Iterator[tuple[int, list[Pool]]], run: Runner, needs: Needs
+) -> Iterator[tuple[int, T]]:
+    for holds_blocks, some in groupby(items, lambda item: bool(item[1][0].window.turns)):
+        if not holds_blocks:
+            yield from _warned(run(partial(_run_part, work, job), some, needs))
+            continue
+        yield from _warned(_in_waves(partial(_run_part, work, job), some, run, needs))
+
+
+def _in_waves(
+    call: Callable[[Any], T], items: Iterator[Any], run: Runner, needs: Needs
+) -> Iterator[T]:
+    """For items that hold blocks. Waves grow, so that stopping early saves time."""
+    size = 1
+    while wave := [partial(_without_blocks, call, item) for item in islice(items, size)]:
+        size = max(min(2 * size, 2 * run.slots(needs)), 1)
+        yield from (result for result, _ in run.with_blocks(wave, needs))
+
+
+def _without_blocks(call: Callable[[Any], T], item: Any) -> tuple[T, list[Rows]]:
+    return call(item), []
+
+
 def _is_spread(work: Work, pools: list[Pool]) -> bool:
     window, stages = pools[0].window, work.slice_stages
     is_costly = stages and any(s.is_costly for s in stages.choosing.stages + stages.making.stages)
     is_few = window.of_epoch < PARALLEL_PARTS // 2 and window.stored_rows >= MIN_SPREAD_ROWS
-    return window.pools > 1 or bool(is_costly and is_few)
+    return window.pools > 1 or bool(is_costly and is_few and not window.turns)
 
 
 def _parts(work: Work, pools: list[Pool], rounds: Iterator[Round]) -> list[Any]:

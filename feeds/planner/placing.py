@@ -44,6 +44,11 @@ class Placing:
                 if found.interleaving and stage.overlap:
                     interleaved_by = stage.question.by
 
+    @property
+    def varies_by_epoch(self) -> bool:
+        stages = self._recipe.stages[: self._done]
+        return self._recipe.source.varies_by_epoch or any(s.varies_by_epoch for s in stages)
+
     def counts(self, stop: int) -> Array:
         """The rows that each chunk gives after `stop` stages, which treat each row alone."""
         return np.diff(self._survey(stop, Question(), None)[0].chunk_bounds)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -16,17 +16,22 @@ from feeds.order.arrays import Array, offsets_of
 from feeds.order.dealing import Seating
 from feeds.order.layout import Layout
 from feeds.order.merging import MIN_TICKS
+from feeds.order.mixing import feed_number
 from feeds.planner.chunks import rows_per_row
-from feeds.planner.mixing import MixedSupply
+from feeds.planner.mixing import StreamSupply
+from feeds.planner.mixing_in_order_1 import CountedMix
 from feeds.planner.passes import counts_by_slice
 from feeds.planner.placing import Placing
 from feeds.planner.runner import Needs, Runner, with_progress
 from feeds.planner.supply import ChunkSupply, Supply
+from feeds.recipe.mixing import with_early_shuffle
 from feeds.recipe.recipe import Mix, Recipe
+from feeds.stages.measured import MeasuredStage
 from feeds.tasks import slices
 from feeds.tasks.blocks import BLOCK_BYTES
 from feeds.tasks.chain import Chain
 from feeds.tasks.pools import Pool, PoolStages, Quota, Window
+from feeds.tasks.rounds import Key
 from feeds.tasks.slices import SliceStages
 from feeds.tasks.work import Work
 
@@ -40,8 +45,8 @@ SHARED_ROUND_BYTES = 4 << 30  # where rows share cells, each round would carry n
 class Plan:
     """Planning may take passes over the data. They run on `run`, when first needed.
 
-    `feed` is the recipe's place in a mix, where a window goes through all the stages at once. With
-    `slice_rows`, there are slices of that size, whatever the stages.
+    `feed` is the recipe's place in a mix, for seeds. With `slice_rows`, there are slices of that
+    size, whatever the stages. With `is_whole`, a window goes through all the stages at once.
     """
 
     def __init__(
@@ -53,12 +58,13 @@ class Plan:
         *,
         feed: tuple[int, ...] = (),
         slice_rows: int | None = None,
+        is_whole: bool = False,
     ) -> None:
         recipe = recipe.in_order(layout.order)
         self.recipe, self.layout, self.run, self._feed = recipe, layout, run, feed
-        self._slice_rows = slice_rows
+        self._slice_rows, self._is_whole = slice_rows, is_whole
         self._first = recipe.chunk_stages  # those before it run chunk by chunk
-        may_slice = layout.order > 1 and not feed
+        may_slice = layout.order > 1 and not is_whole
         self.border = recipe.pool_stages if may_slice else len(recipe.links)
         bucket = recipe.batching and recipe.batching.bucket
         self._slice_stages = None
@@ -66,9 +72,8 @@ class Plan:
             self._slice_stages = self._sliced(wanted)
             wanted = self._slice_stages.choosing.reads
         links = recipe.links[self._first : self.border]
-        self._seeds = feed if layout.order > 1 else ()
         chain = Chain(recipe.schemas[self._first], links, wanted)
-        self.pool_stages = PoolStages(chain, layout, self._seeds)
+        self.pool_stages = PoolStages(chain, layout, feed)
         self._counts: dict[int, Array] = {}
         self._quotas = lru_cache(4)(self._plan_quotas)
 
@@ -77,18 +82,23 @@ class Plan:
         """Of a pool's task."""
         is_apart = self._slice_stages and self._slice_stages.in_actors
         recipe = self.recipe.before(self.border) if is_apart else self.recipe
-        return Needs(recipe.resources, self._supply.window_bytes // self.pools)
+        return Needs(recipe.resources, self.supply.window_bytes // self.pools)
 
     @property
     def pools(self) -> int:
-        return min(self.layout.pools, self._supply.most_pools)
+        return min(self.layout.pools, self.supply.most_pools)
 
     @property
     def window_bytes(self) -> int:
-        return self._supply.window_bytes
+        return self.supply.window_bytes
 
-    def check(self, epoch: int) -> int:
-        return self._supply.check(epoch)
+    @property
+    def is_made_in_turn(self) -> bool:
+        return self.supply.is_made_in_turn
+
+    @property
+    def is_read_alike(self) -> bool:
+        return self.supply.is_read_alike
 
     def work(
         self, seating: Seating | None = None, *, expand_late: bool = True, round_bytes: int = 0
@@ -142,41 +152,74 @@ class Plan:
     def _only_expands(self, expand_late: bool) -> bool:
         return not expand_late and not self._slice_stages and self.layout.pools > 1
 
-    def window_count(self, epoch: int) -> int:
-        quotas, _ = self._quotas(epoch)
-        return min([self._supply.count(epoch), *map(len, quotas.values())])
+    def window_count(self, epoch: int) -> int | None:
+        """None where only reading them all can tell."""
+        counts = [self.supply.count(epoch)]
+        if not self._takes_as_it_goes:
+            counts += map(len, self._quotas(epoch)[0].values())
+        return min((count for count in counts if count is not None), default=None)
 
     def window(self, epoch: int, number: int) -> list[Pool]:
-        if number >= (count := self.window_count(epoch)):
-            raise StateError(
-                f"The state points at window {number}, but the epoch has only {count}."
-            )
-        quotas, taken = self._quotas(epoch)
-        readers = self._supply.readers(epoch, number, self.pool_stages.chain.reads)
-        window = Window(
-            epoch=epoch,
-            number=number,
-            of_epoch=count,
-            pools=len(readers),
-            stored_rows=self._supply.size(epoch, number),
-            quotas={ordinal: of_windows[number] for ordinal, of_windows in quotas.items()},
-            dropped=self._supply.dropped + taken if number == 0 else Counter(),
-            check=self._supply.check(epoch),
-        )
-        return [Pool(window, index, read) for index, read in enumerate(readers)]
+        return next(self.rest_of_epoch(Key(epoch, number)))
 
     def windows(self, epoch: int) -> Iterator[list[Pool]]:
-        return (self.window(epoch, number) for number in range(self.window_count(epoch)))
+        return self.rest_of_epoch(Key(epoch, 0))
+
+    def windows_from(
+        self, key: Key, is_wanted: Callable[[Key], bool] = lambda _: True
+    ) -> Iterator[list[Pool]]:
+        """Through all later epochs."""
+        while True:
+            yield from self.rest_of_epoch(key, is_wanted)
+            key = Key(key.epoch + 1, 0)
+
+    def rest_of_epoch(
+        self, key: Key, is_wanted: Callable[[Key], bool] = lambda _: True
+    ) -> Iterator[list[Pool]]:
+        if (count := self.window_count(key.epoch)) is not None and key.window >= count:
+            raise StateError(
+                f"The state points at window {key.window}, but the epoch has only {count}."
+            )
+        windows = self.supply.windows(key, self.pool_stages.chain.reads, is_wanted)
+        if not self._takes():
+            yield from windows
+            return
+        for pools in windows:
+            if count is not None and pools[0].window.number >= count:
+                return
+            window = self._with_quotas(pools[0].window, count)
+            yield [replace(pool, window=window) for pool in pools]
+            if window.ends_epoch:
+                return
+
+    def stored_rows(self, epoch: int) -> Array | None:
+        """Those behind each window, if the epoch goes through them all."""
+        return None if self._takes() else self.supply.stored_rows(epoch)
+
+    def known_total(self, epoch: int) -> int | None:
+        """The rows of an epoch, if that takes no pass beyond those that planning needs."""
+        if not self.is_made_in_turn or (self._takes() and not self._takes_as_it_goes):
+            return None if (rows := self.known_rows(epoch)) is None else int(rows.sum())
+        total = self.supply.total(epoch)
+        for stage, schema in zip(self.recipe.stages, self.recipe.schemas, strict=False):
+            growth = 1 if stage.limits_rows else stage.rows_per_row(schema)
+            if total is None or growth is None:
+                return None
+            total = min(total * growth, stage.rows_needed or 2**62)
+        return total
+
+    def total_rows(self, epoch: int) -> int:
+        return int(self.rows(epoch).sum()) if (rows := self.known_total(epoch)) is None else rows
 
     def known_rows(self, epoch: int) -> Array | None:
         """The rows of each window, if that takes no pass beyond those that planning needs."""
         rows: Array | None
-        if takes := self._takes():
+        if (takes := self._takes()) and not self._takes_as_it_goes:
             last, ordinal = takes[-1]
             quotas = self._quotas(epoch)[0][ordinal][: self.window_count(epoch)]
             rows = np.array([quota.rows for quota in quotas], np.int64)
         else:
-            last, rows = self._first - 1, self._supply.rows(epoch)
+            last, rows = self._first - 1, self.supply.rows(epoch)
         growth = self._growth(last + 1, len(self.recipe.links))
         return None if rows is None or growth is None else rows * growth
 
@@ -188,23 +231,6 @@ class Plan:
             found = with_progress(self._counted(epoch), self.window_count(epoch), "counting rows")
             self._counts[epoch] = np.array([counts.sum() for counts in found], np.int64)
         return self._counts[epoch]
-
-    def steady_rows(self, epoch: int) -> Array:
-        """Like `rows`, but one pass serves all epochs if the stages treat each row alone."""
-        if (known := self.known_rows(epoch)) is not None:
-            return known
-        stages = self.recipe.stages[self._first :]
-        last = max((i + 1 for i, s in enumerate(stages) if s.goes_by_values), default=0)
-        row_wise = [s for s in stages[:last] if not s.shuffles]
-        varies = any(source.varies_by_epoch for source, _ in self.recipe.sources())
-        if (
-            varies
-            or not isinstance(self._supply, ChunkSupply)
-            or any(s.needs_neighbours or s.varies_by_epoch or s.limits_rows for s in row_wise)
-            or any(s.rows_per_row(None) != 1 for s in stages[last:])
-        ):
-            return self.rows(epoch if varies or any(s.varies_by_epoch for s in stages) else 0)
-        return self._supply.windows(epoch).sums(self._supply.placing.counts(self._first + last))
 
     def _sliced(self, wanted: Collection[str] | None) -> SliceStages:
         recipe, layout, batching = self.recipe, self.layout, self.recipe.batching
@@ -235,6 +261,7 @@ class Plan:
             choosing=choosing,
             making=making,
             is_bucketed=bool(batching and batching.bucket),
+            feed=self._feed,
             layout=layout,
             rows=self._slice_rows or max(rows // multiple, 1) * multiple,
             multiple=1 if self._slice_rows else multiple,
@@ -244,21 +271,46 @@ class Plan:
     def _growth(self, start: int, stop: int) -> int | None:
         return rows_per_row(self.recipe.schemas[start], self.recipe.links[start:stop])
 
-    def _before(self, stop: int, slice_rows: int | None) -> "Plan":
-        """The plan that only counts the rows after `stop` stages."""
-        recipe = self.recipe.before(stop)
-        return Plan(recipe, self.layout, self.run, (), feed=self._feed, slice_rows=slice_rows)
+    def _counter(self, recipe: Recipe, slice_rows: int | None) -> "Plan":
+        """The plan that only counts that recipe's rows."""
+        same: dict[str, Any] = {"feed": self._feed, "is_whole": self._is_whole}
+        return Plan(recipe, self.layout, self.run, (), slice_rows=slice_rows, **same)
 
     def _counted(self, epoch: int) -> Iterator[Array]:
-        counter = Plan(
-            self.recipe, self.layout, self.run, (), feed=self._feed, slice_rows=self._slice_rows
-        )
+        counter = self._counter(self.recipe, self._slice_rows)
         return counts_by_slice(counter.work(), counter.windows(epoch), self.run, counter.needs)
 
     def _takes(self) -> list[tuple[int, int]]:
         """The index and the ordinal of each `take` that goes by quota."""
         limits = [i for i, stage in enumerate(self.recipe.stages) if stage.limits_rows]
         return [(index, ordinal) for ordinal, index in enumerate(limits) if index >= self._first]
+
+    @cached_property
+    def _takes_as_it_goes(self) -> bool:
+        """Whether the rows before a window of a mix tell what is left for its one take."""
+        takes = self._takes()
+        return self.is_made_in_turn and len(takes) == 1 and bool(self._growth(0, takes[0][0]))
+
+    def _with_quotas(self, window: Window, count: int | None) -> Window:
+        if count is not None:
+            quotas, left_out = self._quotas(window.epoch)
+            return replace(
+                window,
+                of_epoch=count,
+                quotas={ordinal: own[window.number] for ordinal, own in quotas.items()},
+                dropped=window.dropped + left_out if window.number == 0 else window.dropped,
+            )
+        ((index, ordinal),) = self._takes()
+        growth, wanted = self._growth(0, index) or 1, self.recipe.stages[index].rows_needed or 0
+        before, rows = window.standing.rows, window.stored_rows
+        passing = min(wanted - before * growth, rows * growth)
+        quota = Quota(passing, self._growth(self.border, index) or 1 if self._slice_stages else 1)
+        window = replace(window, quotas={ordinal: quota})
+        if (before + rows) * growth < wanted:
+            return window
+        known = self.supply.total(window.epoch) or before + rows
+        dropped = Counter(take=known * growth - wanted)
+        return replace(window, of_epoch=window.number + 1, dropped=+dropped)
 
     def _plan_quotas(self, epoch: int) -> tuple[dict[int, list[Quota]], Counter[str]]:
         """For each such take, the rows that each window may pass; and the rows left out."""
@@ -268,13 +320,15 @@ class Plan:
         wanted = self.recipe.stages[index].rows_needed or 0
         growth = self._growth(self.border, index) if self._slice_stages else 1
         by_slice = self._slice_stages.rows if self._slice_stages and growth is None else None
-        before = self._before(index, by_slice)
+        before = self._counter(self.recipe.before(index), by_slice)
+        before._takes_as_it_goes = False  # this one needs the quotas of all its windows
         quotas, dropped = before._quotas(epoch)
         counts: list[Array] = []
         if by_slice or (rows := before.known_rows(epoch)) is None:
             counts = list(_until(before._counted(epoch), wanted))
             rows = np.array([of_slices.sum() for of_slices in counts], np.int64)
-        unread = self._supply.stored_rows(epoch)[len(rows) : before.window_count(epoch)].sum()
+        stored = self.supply.stored_rows(epoch)
+        unread = 0 if stored is None else stored[len(rows) : before.window_count(epoch)].sum()
         ends = np.cumsum(rows)
         passing = np.diff(np.minimum(ends[: np.searchsorted(ends, wanted) + 1], wanted), prepend=0)
         own = [
@@ -285,21 +339,26 @@ class Plan:
         return quotas | {ordinal: own}, dropped + left_out
 
     @cached_property
-    def _supply(self) -> Supply:
+    def supply(self) -> Supply:
         if not isinstance(mix := self.recipe.source, Mix):
-            placing = Placing(self.recipe, self.layout, self.run, self._seeds)
+            placing = Placing(self.recipe, self.layout, self.run, self._feed)
             return ChunkSupply(placing, self.layout, self.recipe.shuffle)
         if len(self.layout.parts) != len(mix.parts):
             raise StateError("The loader's state is damaged: its layout is not that of a mix.")
-        return MixedSupply(
-            mix, self.layout, partial(_plans, mix, self.layout, self.run, self._feed)
-        )
+        if self.layout.order == 1:
+            return CountedMix(
+                mix, self.layout, partial(_plans_in_order_1, mix, self.layout, self.run)
+            )
+        plans = partial(_plans, mix, self.layout, self.run, self._feed)
+        return StreamSupply(self.recipe, mix, plans, self.run)
 
 
 def rows_without_pass(recipe: Recipe, layout: Layout, epoch: int) -> int | None:
     """The rows in an epoch, if the manifest and earlier passes tell."""
-    rows = window_rows_without_pass(recipe, layout, epoch)
-    return None if rows is None else int(rows.sum())
+    try:
+        return Plan(recipe, layout, _NoPasses()).total_rows(epoch)
+    except _PassNeeded:
+        return None
 
 
 def window_rows_without_pass(recipe: Recipe, layout: Layout, epoch: int) -> Array | None:
@@ -320,12 +379,44 @@ class _NoPasses(Runner):
     def rounds(self, *arguments: object) -> Iterator[Any]:
         raise _PassNeeded
 
+    def slots(self, needs: Needs) -> int:
+        raise _PassNeeded
+
 
 def _plans(
-    mix: Mix, layout: Layout, run: Runner, feed: tuple[int, ...], wanted: Collection[str] | None
+    mix: Mix,
+    layout: Layout,
+    run: Runner,
+    feed: tuple[int, ...],
+    wanted: Collection[str],
+    has_slices: bool,
 ) -> list[Plan]:
-    parts = enumerate(zip(mix.parts.values(), layout.parts, strict=True))
-    return [Plan(part, own, run, wanted, feed=(*feed, n)) for n, (part, own) in parts]
+    plans = []
+    for (name, part), own in zip(mix.parts.items(), layout.parts, strict=True):
+        recipe = with_early_shuffle(part)
+        rows = own.call_rows if has_slices and recipe.pool_stages == len(recipe.links) else None
+        place = (*feed, feed_number(name))
+        plans.append(Plan(recipe, own, run, _probed(recipe, wanted), feed=place, slice_rows=rows))
+    return plans
+
+
+def _probed(recipe: Recipe, wanted: Collection[str]) -> Collection[str] | None:
+    """With what the stages make, if a probe weighs that: a mix's windows go by its result."""
+    if not any(stage.function or isinstance(stage, MeasuredStage) for stage in recipe.stages):
+        return wanted
+    made = set(wanted)
+    for stage, schema in zip(recipe.stages, recipe.schemas, strict=False):
+        if schema is None or (writes := stage.spec(schema).writes) is None:
+            return None
+        made |= writes.keys()
+    return made & (recipe.schema or {}).keys()
+
+
+def _plans_in_order_1(
+    mix: Mix, layout: Layout, run: Runner, wanted: Collection[str] | None
+) -> list[Plan]:
+    parts = zip(mix.parts.values(), layout.parts, strict=True)
+    return [Plan(part, own, run, wanted) for part, own in parts]
 
 
 def _until(counts: Iterator[Array], enough: int) -> Iterator[Array]:

@@ -2,12 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from feeds.columns.rows import Rows
 from feeds.core.errors import RecipeError
 from feeds.stages.resources import in_actors
 from feeds.tasks.pools import Pool
@@ -49,6 +50,24 @@ class Runner:
     def rounds(self, work: Work, pools: list[Pool], needs: Needs) -> Iterator[Round]:
         """A window's rounds, which this runner's tasks can use."""
         return work.rounds_here(pools)
+
+    def slots(self, needs: Needs) -> int:
+        """The tasks that could run at once, in the background."""
+        return 0
+
+    def with_blocks(
+        self, calls: Sequence[Callable[[], tuple[T, list[Rows]]]], needs: Needs
+    ) -> Generator[tuple[T, list[Any]], None, None]:
+        """Yields each call's result, with the blocks as `load` takes them. Calls may hold such."""
+        return (call() for call in calls)
+
+    @property
+    def load(self) -> Callable[[list[Any]], list[Rows]]:
+        return list
+
+    def shared(self, value: T) -> Callable[[], T]:
+        """A way to the value, which many tasks can carry at little cost."""
+        return lambda: value
 
 
 HERE = Runner()

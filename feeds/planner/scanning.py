@@ -42,8 +42,7 @@ def found_schema(recipe: Recipe) -> Schema:
     sample = recipe.before(last + 1)
     if not any(stage.limits_rows for stage in sample.stages):
         sample = replace(sample, links=tuple(k for k in sample.links if not k.stage.shuffles))
-    # As in a mix, a window is then one pool, which streams through all the stages.
-    plan = Plan(sample, sample.default_layout(is_one_pool=True), HERE, feed=(0,))
+    plan = Plan(sample, sample.default_layout(is_one_pool=True), HERE, is_whole=True)
     known: Schema = {}
     seen: Schema | None = None
     count = 0
@@ -63,7 +62,7 @@ def found_schema(recipe: Recipe) -> Schema:
 
 
 def _part_rows(plan: Plan) -> Array:
-    if not is_cut_into_parts(plan.work(), plan.windows(0)):
+    if not _is_cut(plan, plan.work()):
         return plan.rows(0)
     counter = Plan(plan.recipe, plan.layout, plan.run, wanted=())
     counts = _parts(counter, only_counting(counter.work()), count_slices, "counting rows")
@@ -78,8 +77,12 @@ def _parts(plan: Plan, work: Work, job: Callable[[int, Any], T], doing: str) -> 
     count = plan.window_count(0)  # any counting pass ends before this one starts
     parts = each_part(work, plan.windows(0), plan.run, plan.needs, job)
     # Few or large windows are cut into parts, whose number is known only once they are read.
-    total = None if is_cut_into_parts(work, plan.windows(0)) else count
+    total = None if _is_cut(plan, work) else count
     return (result for _, result in with_progress(parts, total, doing))
+
+
+def _is_cut(plan: Plan, work: Work) -> bool:
+    return not plan.is_made_in_turn and is_cut_into_parts(work, plan.windows(0))
 
 
 def _on_rows(job: Callable[[int, Iterator[Rows]], T], number: int, slices: Any) -> T:

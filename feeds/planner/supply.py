@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache, partial
 
 from feeds.core.tally import checksum
@@ -12,28 +12,66 @@ from feeds.order.grouping import Groups, ordered_groups, spread_groups
 from feeds.order.layout import Layout
 from feeds.planner.placing import Placing
 from feeds.stages.shuffle import Shuffle
+from feeds.tasks.pools import Pool, Window
+from feeds.tasks.rounds import Key
 
 
 class Supply(ABC):
     dropped: Counter[str]  # left out of every epoch, and not counted by the readers
     window_bytes: int  # about what its tasks hold together
     most_pools = 1
+    is_made_in_turn = False  # a window is known only once those before it have been read
+    is_read_alike = False  # every epoch is one window, whose pools read the same rows
 
     @abstractmethod
-    def count(self, epoch: int) -> int:
-        """The windows in an epoch; at least one."""
+    def windows(
+        self, key: Key, columns: Collection[str] | None, is_wanted: Callable[[Key], bool]
+    ) -> Iterator[list[Pool]]:
+        """From that one to the end of its epoch. It may leave out those that are not wanted."""
 
-    @abstractmethod
+    def count(self, epoch: int) -> int | None:
+        """The windows in an epoch, if known; at least one."""
+        return None
+
     def rows(self, epoch: int) -> Array | None:
         """The rows that each window's readers yield, if known."""
+        return None
+
+    def total(self, epoch: int) -> int | None:
+        """The sum of those, if known."""
+        return None if (rows := self.rows(epoch)) is None else int(rows.sum())
+
+    def stored_rows(self, epoch: int) -> Array | None:
+        """The stored rows behind each window, if known."""
+        return None
+
+
+class PlannedSupply(Supply):
+    """Any of its windows can be had without the others."""
+
+    def windows(
+        self, key: Key, columns: Collection[str] | None, is_wanted: Callable[[Key], bool]
+    ) -> Iterator[list[Pool]]:
+        epoch, count = key.epoch, self.count(key.epoch)
+        for number in (n for n in range(key.window, count) if is_wanted(Key(epoch, n))):
+            readers = self.readers(epoch, number, columns)
+            window = Window(
+                epoch=epoch,
+                number=number,
+                of_epoch=count,
+                pools=len(readers),
+                stored_rows=self.size(epoch, number),
+                dropped=self.dropped if number == 0 else Counter(),
+                check=self.check(epoch),
+            )
+            yield [Pool(window, index, read) for index, read in enumerate(readers)]
 
     @abstractmethod
-    def stored_rows(self, epoch: int) -> Array:
-        """The stored rows behind each window."""
+    def count(self, epoch: int) -> int: ...
 
     @abstractmethod
     def size(self, epoch: int, window: int) -> int:
-        """The same, of one."""
+        """The stored rows behind a window."""
 
     @abstractmethod
     def readers(self, epoch: int, window: int, columns: Collection[str] | None) -> list[Reader]:
@@ -44,15 +82,17 @@ class Supply(ABC):
         """A digest of what planning has found out by running users' functions."""
 
 
-class ChunkSupply(Supply):
+class ChunkSupply(PlannedSupply):
     def __init__(self, placing: Placing, layout: Layout, shuffle: Shuffle | None) -> None:
         self.placing, self._layout, self._shuffle = placing, layout, shuffle
         self._chunks = chunks = placing.chunks
-        self.windows = lru_cache(4)(partial(_windows, chunks.stored_rows, layout, shuffle))
+        self.groups = lru_cache(4)(partial(_windows, chunks.stored_rows, layout, shuffle))
         self.dropped = chunks.dropped
-        first = max(len(self.windows(0)[0]), 1)
+        first = max(len(self.groups(0)[0]), 1)
         self.most_pools = first * max(layout.pools // first, 1)
-        self.window_bytes = int(self.windows(0).sums(chunks.stored_bytes).mean())
+        self.window_bytes = int(self.groups(0).sums(chunks.stored_bytes).mean())
+        is_one = len(self.groups(0)) == 1 and not layout.section_rows
+        self.is_read_alike = is_one and not placing.varies_by_epoch
         if layout.section_rows:
             row_bytes = int(chunks.stored_bytes.sum() // max(chunks.stored_rows.sum(), 1))
             self.window_bytes = min(self.window_bytes, layout.section_rows * row_bytes)
@@ -85,7 +125,7 @@ class ChunkSupply(Supply):
         return checksum(self.placing.checks)
 
     def _of(self, epoch: int) -> Groups:
-        return self.windows(epoch if self._shuffle else 0)
+        return self.groups(epoch if self._shuffle else 0)
 
 
 def _windows(rows: Array, layout: Layout, shuffle: Shuffle | None, epoch: int) -> Groups:

@@ -43,7 +43,7 @@ def rolling(
 def take(recipe: Recipe, count: int) -> Recipe:
     stages = recipe.stages
     last_placed = recipe.placed_stages
-    by_quota = isinstance(recipe.source, Mix)
+    by_quota = bool(recipe.parts)
     is_random = any(stage.varies_by_epoch for stage in stages[:last_placed])
     is_random = is_random or any(source.varies_by_epoch for source, _ in recipe.sources())
     for stage, schema in zip(stages[last_placed:], recipe.schemas[last_placed:], strict=False):

@@ -11,25 +11,30 @@ from feeds.recipe.recipe import Mix, Recipe
 WELL_MIXED_CHUNKS = 200
 
 
-def warnings_about(recipe: Recipe, *, is_mixed: bool = False) -> Iterator[str]:
+def warnings_about(recipe: Recipe, share: float | None = None) -> Iterator[str]:
+    """`share` is that of a feed in a mix, whose batches draw on the other feeds' chunks too."""
     if isinstance(source := recipe.source, Mix):
-        for part in source.parts.values():
-            yield from warnings_about(part, is_mixed=True)
+        for part, own in zip(source.parts.values(), source.shares, strict=True):
+            yield from warnings_about(part, own * (share or 1))
         return
     by_position = any(stage.placed and not stage.limits_rows for stage in recipe.stages)
     if by_position and (warning := source.order_warning()):
         yield warning
     if recipe.shuffle:
-        yield from weak_shuffle(source, recipe.default_layout(is_one_pool=is_mixed))
+        yield from weak_shuffle(source, recipe.default_layout(share=share), share or 1)
 
 
-def weak_shuffle(source: ListedSource, layout: Layout) -> Iterator[str]:
+def weak_shuffle(source: ListedSource, layout: Layout, share: float = 1) -> Iterator[str]:
     manifest = source.manifest
     windows = spread_groups(manifest.rows, layout.window_rows, seed=0, epoch=0)
     is_cut = 0 < layout.section_rows < windows.sums(manifest.rows).max()
     held = 1 if is_cut else len(windows[0])
     is_whole = len(windows) == 1 and not is_cut
-    if is_whole or held >= WELL_MIXED_CHUNKS or not (columns := source.sorted_columns()):
+    if (
+        is_whole
+        or held >= int(share * WELL_MIXED_CHUNKS)
+        or not (columns := source.sorted_columns())
+    ):
         return
     yield (
         f"A weak shuffle: {source.label} is stored in the order of {columns[0]!r}, and a batch "

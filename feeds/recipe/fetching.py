@@ -16,8 +16,7 @@ def fetching(recipe: Recipe, wanted: Collection[str] | None = None) -> Recipe:
         return recipe
     if _has_bytes(recipe.schema, wanted):
         recipe = replace(recipe, links=(*recipe.links, Link(Fetch(), recipe.schema)))
-    # With nothing to mix, windows are better small: a pass makes a task and a part of each.
-    return _sized(recipe, recipe.pool_stages if recipe.is_shuffled else len(recipe.links))
+    return _sized(recipe)
 
 
 def leaves_files_unread(recipe: Recipe) -> bool:
@@ -26,11 +25,13 @@ def leaves_files_unread(recipe: Recipe) -> bool:
     return not is_fetched and _has_bytes(recipe.schema, None)
 
 
-def _sized(recipe: Recipe, stages: int) -> Recipe:
-    """With chunks as large as their files, if one of that many first stages fetches those."""
-    if isinstance(source := recipe.source, Mix):  # its feeds go through all their stages in pools
-        parts = {name: _sized(part, len(part.links)) for name, part in source.parts.items()}
+def _sized(recipe: Recipe) -> Recipe:
+    """With chunks as large as their files, if a stage on pools fetches those."""
+    if isinstance(source := recipe.source, Mix):
+        parts = {name: _sized(part) for name, part in source.parts.items()}
         return replace(recipe, source=replace(source, parts=parts))
+    # With nothing to mix, windows are better small: a pass makes a task and a part of each.
+    stages = recipe.pool_stages if recipe.is_shuffled else len(recipe.links)
     early = zip(recipe.stages[:stages], recipe.schemas, strict=False)
     if isinstance(source, FilesSource) and any(_fetches(*pair) for pair in early):
         return replace(recipe, source=source.with_contents())

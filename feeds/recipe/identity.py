@@ -3,8 +3,8 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
-from functools import cached_property
-from itertools import zip_longest
+from functools import cached_property, partial
+from itertools import islice, zip_longest
 
 import numpy as np
 
@@ -33,6 +33,18 @@ class Identity:
             spread = np.linspace(0, chunks - 1, min(chunks, CHECKED_CHUNKS)).astype(int)
             found.append([*entry, source.checksum(spread.tolist())])
         return found
+
+    @cached_property
+    def digests_of_mix(self) -> tuple[str, dict[str, str]]:
+        """Of what stays when a mix's weights or feeds change: the rest, and each feed."""
+        mix, data = self._recipe.source, iter(self.checked_data)
+        assert isinstance(mix, Mix)
+        calls, of_part = _deciding_stages(self._recipe, set(), sees_all=False)
+        of_feeds = {}
+        for name, part in mix.parts.items():
+            stored = [[digest, check] for digest, _, check in islice(data, len(part.sources()))]
+            of_feeds[name] = _digest(json.dumps([stored, _without_added(of_part(part))]))
+        return _digest(json.dumps([mix.seed, mix.by, _without_added(calls)])), of_feeds
 
     def difference(self, data: list[list[str]], recipe: list[str]) -> str | None:
         """What sets a state's data or recipe apart from this one, if anything."""
@@ -70,9 +82,19 @@ def shortened(calls: list[str], budget: int) -> list[str]:
 
 
 def _deciding_calls(recipe: Recipe, named: set[str], *, sees_all: bool) -> list[str]:
+    calls, of_part = _deciding_stages(recipe, named, sees_all=sees_all)
+    if isinstance(source := recipe.source, Mix):
+        return [source.label, *_of_parts(source, of_part), *calls]
+    return [*filter(None, [source.selection]), *calls]
+
+
+def _deciding_stages(
+    recipe: Recipe, named: set[str], *, sees_all: bool
+) -> tuple[list[str], Callable[[Recipe], list[str]]]:
     """The stages that choose or order rows, and those that make the values which they go by.
 
-    It walks backwards. Later stages go by the `named` columns; with `sees_all`, maybe by any.
+    It walks backwards. Later stages go by the `named` columns; with `sees_all`, maybe by any. It
+    also gives the way to walk on, into the feeds of a mix.
     """
     calls, batching = [], recipe.batching
     if batching and batching.bucket:
@@ -104,11 +126,13 @@ def _deciding_calls(recipe: Recipe, named: set[str], *, sees_all: bool) -> list[
         elif matters:
             named = stage.inputs(named | (writes or set()) if sees_all else named, schema) or set()
         named = named | set(filter(None, [stage.group_column]))
-    source = recipe.source
-    if not isinstance(source, Mix):
-        return [*filter(None, [source.selection]), *reversed(calls)]
-    parts = _of_parts(source, lambda part: _deciding_calls(part, named, sees_all=sees_all))
-    return [source.label, *parts, *reversed(calls)]
+    if isinstance(mix := recipe.source, Mix) and mix.by:
+        named = named | {mix.by}
+    return calls[::-1], partial(_deciding_calls, named=named, sees_all=sees_all)
+
+
+def _without_added(calls: list[str]) -> list[str]:
+    return [call for call in calls if not call.startswith(ADDED)]
 
 
 def _of_parts(mix: Mix, calls_of: Callable[[Recipe], list[str]]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any
 
@@ -9,8 +10,10 @@ from feeds.core.errors import RecipeError
 from feeds.core.schema import Field, Schema, field_named, fixed_bytes, require_unused
 from feeds.formats.source import ListedSource
 from feeds.order import layout
+from feeds.order.cursor import Place, Standing
 from feeds.order.dealing import Batching
 from feeds.order.layout import Layout, Sizes
+from feeds.order.mixing import first_epoch
 from feeds.recipe.actors import check_may_follow
 from feeds.stages.base import NativeStage, RowStage
 from feeds.stages.cache import Cache
@@ -22,20 +25,44 @@ from feeds.stages.shuffle import AFTER_MIX, Shuffle
 
 @dataclass(frozen=True, eq=False)
 class Mix:
-    """Several recipes in place of a source."""
+    """Several recipes in place of a source, with those of its attributes that recipes go by."""
 
     parts: dict[str, "Recipe"]
     weights: tuple[float, ...] | None
     seed: int
     schema: Schema
+    by: str | None = None  # the column whose lengths the weights count
+
+    overlap = 0  # `Recipe.shares_cells` asks the feeds
 
     @property
     def metadata(self) -> Mapping[str, object]:
         return next(iter(self.parts.values())).source.metadata
 
     @property
+    def varies_by_epoch(self) -> bool:
+        return any(part.source.varies_by_epoch for part in self.parts.values())
+
+    @property
     def label(self) -> str:
-        return f"mix({list(self.parts)}, weights={self.weights}, seed={self.seed})"
+        by = "" if self.by is None else f", by={self.by!r}"
+        return f"mix({list(self.parts)}, weights={self.weights}{by}, seed={self.seed})"
+
+    @property
+    def draws(self) -> tuple[float, ...]:
+        """The weights, or 1 for each feed."""
+        return self.weights or (1.0,) * len(self.parts)
+
+    @cached_property
+    def shares(self) -> list[float]:
+        """Of the memory for windows. A rare feed gets enough for a fair shuffle."""
+        parts = self.parts.values()
+        sizes = self.weights or [max(part.stored_rows, 1) * part.row_bytes for part in parts]
+        return [max(size / sum(sizes), 0.25 / len(sizes)) for size in sizes]
+
+    def start(self, epoch: int) -> Standing:
+        first = Place(first_epoch(epoch, goes_round=bool(self.weights)))
+        return Standing((first,) * len(self.parts), self.draws, bool(self.weights))
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +85,21 @@ class Recipe:
     source_surveys: dict[Any, Any] = field(default_factory=dict)
 
     @property
+    def parts(self) -> Mapping[str, "Recipe"]:
+        """The feeds of its mix; none for any other source."""
+        return self.source.parts if isinstance(self.source, Mix) else {}
+
+    @property
+    def stored_rows(self) -> int:
+        return sum(int(source.manifest.rows.sum()) for source, _ in self.sources())
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a stored row, on average."""
+        nbytes = sum(int(source.manifest.nbytes.sum()) for source, _ in self.sources())
+        return max(nbytes // max(self.stored_rows, 1), 1)
+
+    @property
     def stages(self) -> list[NativeStage]:
         return [link.stage for link in self.links]
 
@@ -76,8 +118,7 @@ class Recipe:
 
     @property
     def is_shuffled(self) -> bool:
-        parts = self.source.parts.values() if isinstance(self.source, Mix) else ()
-        return self.shuffle is not None or any(part.is_shuffled for part in parts)
+        return self.shuffle is not None or any(part.is_shuffled for part in self.parts.values())
 
     @property
     def placed_stages(self) -> int:
@@ -93,16 +134,13 @@ class Recipe:
     @property
     def resources(self) -> dict[str, float]:
         """Stages share a task, which gets the most that any of them asks for."""
-        asked = [asked_by(self.stages)]
-        if isinstance(self.source, Mix):
-            asked += (part.resources for part in self.source.parts.values())
+        asked = [asked_by(self.stages), *(part.resources for part in self.parts.values())]
         return {name: max(one.get(name, 0) for one in asked) for name in set().union(*asked)}
 
     @property
     def id_columns(self) -> frozenset[str]:
         """Those of `with_row_ids`. They count in no size, so that adding them changes no order."""
-        parts = self.source.parts.values() if isinstance(self.source, Mix) else ()
-        return id_columns(self.stages).union(*(part.id_columns for part in parts))
+        return id_columns(self.stages).union(*(part.id_columns for part in self.parts.values()))
 
     def sources(self) -> list[tuple[ListedSource, "Recipe"]]:
         """Each source, inside any mix too, with the recipe that reads it."""
@@ -129,12 +167,12 @@ class Recipe:
 
     def count_hidden_by(self) -> str | None:
         """The stage that keeps a loader from knowing the rows in an epoch."""
-        is_exact = isinstance(self.source, Mix) or self.source.manifest.exact
-        hider = None if is_exact else self.source.label
-        if isinstance(self.source, Mix):
-            hider = next(
-                filter(None, (p.count_hidden_by() for p in self.source.parts.values())), None
-            )
+        hider: str | None
+        if isinstance(source := self.source, Mix):
+            hiders = (part.count_hidden_by() for part in source.parts.values())
+            hider = f"mix(by={source.by!r})" if source.by else next(filter(None, hiders), None)
+        else:
+            hider = None if source.manifest.exact else source.label
         for stage, schema in zip(self.stages, self.schemas, strict=False):
             if stage.placed:
                 hider = None
@@ -157,31 +195,29 @@ class Recipe:
     @property
     def shares_cells(self) -> bool:
         """Whether its rows are windows that overlap."""
-        if isinstance(self.source, Mix):
-            is_stored = any(part.shares_cells for part in self.source.parts.values())
-        else:
-            is_stored = bool(self.source.overlap)
+        is_stored = bool(self.source.overlap) or any(p.shares_cells for p in self.parts.values())
         return is_stored or any(stage.overlap != 0 for stage in self.stages)
 
     @property
     def needs_counting(self) -> bool:
-        """Whether planning takes a pass over the data."""
-        if isinstance(self.source, Mix):
-            return any(p.needs_counting or p.count_hidden_by() for p in self.source.parts.values())
-        return any(
+        """Whether planning takes a pass over the data, or reads it as a mix does."""
+        return bool(self.parts) or any(
             (stage.placed or stage.limits_rows)
             and bool(stage.group_column or self.before(index).count_hidden_by())
             for index, stage in enumerate(self.stages)
         )
 
-    def default_layout(self, *, is_one_pool: bool = False) -> Layout:
-        """`is_one_pool` is for a feed in a mix, whose tasks read whole windows."""
+    def default_layout(self, *, is_one_pool: bool = False, share: float | None = None) -> Layout:
+        """`is_one_pool` is for a quick look at the rows, and `share` for a feed in a mix."""
         ids, known = self.id_columns, [s for s in self.schemas if s is not None]
         widest = max(sum(fixed_bytes(s[name]) for name in s.keys() - ids) for s in known)
-        if isinstance(self.source, Mix):
-            parts = tuple(p.default_layout(is_one_pool=True) for p in self.source.parts.values())
-            return layout.mixed_layout(parts, widest)
-        sizes = Sizes(self.source.manifest.rows, self.source.manifest.nbytes, widest)
+        if isinstance(source := self.source, Mix):
+            parts = tuple(
+                part.default_layout(is_one_pool=is_one_pool, share=own * (share or 1))
+                for part, own in zip(source.parts.values(), source.shares, strict=True)
+            )
+            return layout.mixed_layout(parts, self.stored_rows, widest)
+        sizes = Sizes(source.manifest.rows, source.manifest.nbytes, widest, share)
         if (shuffle := self.shuffle) is None:
             return layout.ordered_layout(sizes)
         early = self.links[: self.pool_stages]
@@ -190,7 +226,7 @@ class Recipe:
         elif shuffle.window_bytes:
             window = sizes.rows_within(shuffle.window_bytes)
         elif is_one_pool or sizes.has_huge_chunk():
-            window = sizes.one_pool()
+            window = min(sizes.one_pool(), sizes.default_window(may_grow=False) if share else 2**62)
         else:
             may_grow = any(link.stage.function and link.stage.rows != "fewer" for link in early)
             window = sizes.default_window(may_grow=may_grow)
@@ -198,7 +234,13 @@ class Recipe:
         is_costly = is_costly or (
             len(sizes.rows) >= layout.PARALLEL_POOLS and any(k.stage.is_costly for k in early)
         )
-        return layout.shuffled_layout(sizes, window, is_one_pool=is_one_pool, is_costly=is_costly)
+        return layout.shuffled_layout(
+            sizes,
+            window,
+            is_given=shuffle.window is not None,
+            is_one_pool=is_one_pool,
+            is_costly=is_costly,
+        )
 
     def _check_order(self, stage: NativeStage) -> None:
         earlier = self.stages
@@ -226,7 +268,7 @@ class Recipe:
             self._check_counts_are_fixed(stage)
 
     def _check_counts_are_fixed(self, stage: NativeStage) -> None:
-        if isinstance(self.source, Mix):
+        if self.parts:
             raise RecipeError(
                 f"{stage} needs rows in storage order. Call it on each feed, before mix."
             )

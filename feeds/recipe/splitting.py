@@ -55,7 +55,7 @@ def split(
             return _split_source(recipe, size, seed)
         sides = [RandomSplit(test_size=size, is_test=t, seed=seed) for t in (False, True)]
     else:
-        gap = _gap(recipe, 0 if isinstance(recipe.source, Mix) else recipe.source.overlap)
+        gap = _gap(recipe, recipe.source.overlap)
         sides = [
             LastRowsSplit(test_size=size, is_test=t, within=keys, gap=gap) for t in (False, True)
         ]
@@ -86,7 +86,7 @@ def _split_at(recipe: Recipe, at: Threshold, share_context: bool) -> tuple[Recip
 
 
 def _has_rolling(recipe: Recipe) -> bool:
-    parts = recipe.source.parts.values() if isinstance(recipe.source, Mix) else ()
+    parts = recipe.parts.values()
     return any(isinstance(s, Rolling) for s in recipe.stages) or any(map(_has_rolling, parts))
 
 

@@ -8,35 +8,48 @@ from feeds.core.versions import readable_version
 from feeds.order.cursor import Cursor
 from feeds.order.layout import ORDER, Layout
 from feeds.recipe.identity import Identity
+from feeds.recipe.mix_state import SavedMix, mix_as_json
+from feeds.recipe.plain_values import count_from_json, layout_as_json, layout_from_json
+from feeds.recipe.recipe import Mix, Recipe
 
 __all__ = ["Identity", "from_state", "to_state"]
 
 VERSION = 2
 
 
-def to_state(identity: Identity, layout: Layout, cursor: Cursor) -> dict[str, Any]:
-    return {
+_COUNTS = ("epoch", "window", "used", "row", "start", "slice_rows", "check")  # of a cursor
+
+
+def to_state(recipe: Recipe, identity: Identity, layout: Layout, cursor: Cursor) -> dict[str, Any]:
+    state = {
         "version": VERSION,
-        **cursor._asdict(),
+        **{name: getattr(cursor, name) for name in _COUNTS},
         "order": layout.order,
-        "layout": _layout_as_json(layout),
+        "layout": layout_as_json(layout),
         "data": [list(entry) for entry in identity.checked_data],
         "recipe": list(identity.recipe),
     }
+    if recipe.parts and layout.order > 1:
+        state["mix"] = mix_as_json(identity, cursor)
+    return state
 
 
-def from_state(state: object, identity: Identity) -> tuple[Cursor, Layout, str | None]:
-    """The state's cursor and layout, and how it differs from `identity`."""
+def from_state(
+    state: object, recipe: Recipe, identity: Identity
+) -> tuple[Cursor, Layout, str | None]:
+    """The state's cursor and layout, and how it differs from `recipe`, whose identity that is."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError("This is not a loader's state. Pass what state_dict() returned.")
     version = readable_version(state["version"], VERSION, "The state", StateError)
     try:
         state = _from_version_1(state) if version == 1 else state
-        cursor = Cursor(*(_count(state[name], least=0) for name in Cursor._fields))
+        counts: dict[str, Any] = {name: count_from_json(state[name]) for name in _COUNTS}
+        cursor = Cursor(**counts)
         order = readable_version(state["order"], ORDER, "The state's order", StateError)
-        layout = _layout_from_json(state["layout"], order)
+        layout = layout_from_json(state["layout"], order)
         data = [[str(digest), str(told), *map(str, rest)] for digest, told, *rest in state["data"]]
-        recipe = [str(call) for call in state["recipe"]]
+        calls = [str(call) for call in state["recipe"]]
+        saved = SavedMix(state, cursor, layout) if layout.parts and order > 1 else None
         if cursor.used > cursor.row:
             raise ValueError("more rows used of the window than of the epoch")
         if cursor.start and (not cursor.slice_rows or cursor.start % cursor.slice_rows):
@@ -46,7 +59,10 @@ def from_state(state: object, identity: Identity) -> tuple[Cursor, Layout, str |
             f"The loader's state is damaged ({error!r}). Use an earlier one."
         ) from None
     differs = identity.difference_from_version_1 if version == 1 else identity.difference
-    return cursor, layout, differs(data, recipe)
+    difference = differs(data, calls)
+    if saved and isinstance(mix := recipe.source, Mix):
+        return saved.carried_to(recipe, mix, identity, difference)
+    return cursor, layout, difference
 
 
 def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
@@ -58,27 +74,3 @@ def _from_version_1(state: Mapping[str, Any]) -> dict[str, Any]:
 
     migrated = {"window": state["pool"], "order": 1, "layout": layout(state["layout"])}
     return {**state, **migrated, "start": 0, "slice_rows": 0, "check": 0}
-
-
-def _layout_as_json(layout: Layout) -> list[Any]:
-    own = [layout.window_rows, layout.pools, layout.section_rows, layout.call_rows]
-    return [*own, layout.slice_rows, *map(_layout_as_json, layout.parts)]
-
-
-def _layout_from_json(saved: Any, order: int) -> Layout:
-    window_rows, pools, section_rows, call_rows, slice_rows, *parts = saved
-    return Layout(
-        window_rows=_count(window_rows, least=1),
-        pools=_count(pools, least=1),
-        section_rows=_count(section_rows, least=0),
-        call_rows=_count(call_rows, least=1),
-        slice_rows=_count(slice_rows, least=1),
-        order=order,
-        parts=tuple(_layout_from_json(part, order) for part in parts),
-    )
-
-
-def _count(value: Any, least: int) -> int:
-    if type(value) is not int or not least <= value < 2**62:
-        raise ValueError(f"{value!r} is not a count")
-    return value

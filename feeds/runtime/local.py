@@ -50,7 +50,7 @@ class LocalServer(Server):
         return next_round
 
     def rows(self, layout: Layout, epoch: int) -> int:
-        return int(self._plan(layout).rows(epoch).sum())
+        return self._plan(layout).total_rows(epoch)
 
     def _plan(self, layout: Layout) -> Plan:
         if layout not in self._plans:
@@ -69,9 +69,11 @@ class _Read:
         self._started: dict[tuple[int, int, int], Future[deque[Round]]] = {}
         self._seconds_a_row = TASK_SECONDS
         self._sparing = Sparing()
+        self._windows: Iterator[list[Pool]] | None = None
 
     def of_window(self, key: Key) -> Iterator[Round]:
-        pools, work = self._plan.window(key.epoch, key.window), self._work
+        self._windows = self._windows or self._plan.windows_from(key)
+        pools, work = next(self._windows), self._work
         rounds = self._of_pools(pools)
         if not work.slice_stages:
             yield from rounds

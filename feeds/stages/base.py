@@ -228,6 +228,11 @@ class NativeStage(Stage):
         return None
 
     @property
+    def cuts_in_order(self) -> tuple[tuple[str, ...], int] | None:
+        """The columns whose items it only lays end to end, and the length at which it cuts them."""
+        return None
+
+    @property
     def pads_to_batch(self) -> bool:
         """Whether it leaves a shape for the batch to decide."""
         return False

@@ -101,6 +101,11 @@ class Pack(NativeStage):
     def chosen_by(self, schema: Schema) -> Collection[str]:
         return [self._column]
 
+    @property
+    def cuts_in_order(self) -> tuple[tuple[str, ...], int] | None:
+        is_plain = self._split and self._too_long == "raise"
+        return (tuple(self._columns), self._length) if is_plain else None
+
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
         stretches = self._stretches(self._sequences(pieces, context))
         return self._cut_anywhere(stretches) if self._split else map(self._kept_whole, stretches)

@@ -12,7 +12,9 @@ from feeds.columns.rows import RowQueue, Rows
 from feeds.core.tally import Tally
 from feeds.formats.source import Reader
 from feeds.order.arrays import Array
+from feeds.order.cursor import Standing
 from feeds.order.layout import Layout
+from feeds.order.mixing import Turns
 from feeds.stages.base import Calls, Context
 from feeds.stages.take import Take
 from feeds.tasks.chain import Chain
@@ -33,21 +35,31 @@ class Window:
 
     epoch: int
     number: int
-    of_epoch: int  # the windows in its epoch
+    of_epoch: int  # the windows in its epoch; of a mix, 2**62 until the last
     pools: int
     stored_rows: int
     quotas: dict[int, Quota] = field(default_factory=dict)  # by the ordinal of a take
     dropped: Counter[str] = field(default_factory=Counter)  # known from the plan
     check: int = 0  # of what planning found out
 
+    # Only in a mix, whose reader holds references to blocks of its feeds.
+    turns: Turns | None = None
+    standing: Standing = field(default_factory=Standing)
+    next_standing: Standing = field(default_factory=Standing)
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.number + 1 == self.of_epoch
+
     @property
     def key(self) -> Key:
-        return Key(self.epoch, self.number)
+        return Key(self.epoch, self.number, standing=self.standing)
 
     @property
     def next_key(self) -> Key:
-        ends_epoch = self.number + 1 == self.of_epoch
-        return Key(self.epoch + 1, 0) if ends_epoch else Key(self.epoch, self.number + 1)
+        if self.ends_epoch:
+            return Key(self.epoch + 1, 0)
+        return Key(self.epoch, self.number + 1, standing=self.next_standing)
 
 
 @dataclass(frozen=True)

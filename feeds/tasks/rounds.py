@@ -13,8 +13,9 @@ from feeds.columns.rows import Rows, permute_rows
 from feeds.core.errors import FeedError
 from feeds.core.tally import Tally, checksum
 from feeds.order.arrays import Array, offsets_of, ranges
-from feeds.order.cursor import Cursor
+from feeds.order.cursor import Cursor, Standing
 from feeds.order.merging import Merge
+from feeds.order.mixing import Turns
 from feeds.stages.base import Trial
 
 
@@ -26,6 +27,7 @@ class Key(NamedTuple):
     start: int = 0  # as in a cursor
     offset: int = 0  # the rows that came of the window from `start` on
     slice_rows: int = 0  # where a resumed state has fixed it
+    standing: Standing = Standing()  # of a mix's window
 
 
 class Lost(FeedError):
@@ -55,6 +57,7 @@ class Header:
     sizes: Array | None = None  # of its batches, under `bucket`
     marks: Array | None = None  # (slices, 4): the row where each begins, its start, size and check
     check: int = 0  # of the window
+    turns: Turns | None = None  # of a mix's window
 
     # A merged round has a block for each stripe and pool. Any other has one for each `width` ranks.
     pools: Array | None = None  # (pools, 3): each one's rows, and the first and the stop of these
@@ -83,6 +86,10 @@ class Header:
 
     def cursor(self, inside: int, row: int) -> Cursor:
         """That before one of its rows, which is `row` of the epoch."""
+        cursor = self._cursor(inside, row)
+        return self.turns.added_to(cursor) if self.turns else cursor
+
+    def _cursor(self, inside: int, row: int) -> Cursor:
         key = self.key
         if self.marks is None:
             return Cursor(

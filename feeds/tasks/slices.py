@@ -69,6 +69,7 @@ class SliceStages:
     choosing: Chain  # up to the last stage that chooses or orders rows
     making: Chain  # the rest, which give a row for each row
     layout: Layout
+    feed: tuple[int, ...] = ()  # as in a Context
     is_bucketed: bool = False
     only_chooses: bool = False  # a probe still tries all the stages, so slices keep their size
     rows: int  # in a slice, at most
@@ -97,6 +98,7 @@ class SliceStages:
         return Context(
             epoch=slices.window.epoch,
             place=(slices.window.number, start, 0, 0),  # longer than any pool's
+            feed=self.feed,
             calls=replace(Calls.of(self.layout), tried=tried),
             tally=tally,
             quota={n: _left(quota, start, slices.size) for n, quota in quotas.items()},

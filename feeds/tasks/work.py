@@ -103,7 +103,9 @@ class Work:
             probe, pieces = self.slice_stages.probe(window, pieces)
         elif not self.slice_stages:
             pieces = map(partial(self.checked, tally=tally), pieces)
-        header = Header(key=window.key, next_key=window.next_key, check=check, probe=probe)
+        header = Header(
+            key=window.key, next_key=window.next_key, check=check, probe=probe, turns=window.turns
+        )
         seating = ALONE if self.slice_stages else self.seating
         if window.pools > 1:
             rows = concat_rows(list(pieces) or [NO_ROWS])
@@ -123,6 +125,7 @@ class Work:
             key=slices.key,
             next_key=slices.next_key,
             check=slices.check,
+            turns=slices.window.turns,
             in_runs=in_runs,
         )
         tally, nbytes, seconds = slices.tally, 0, 0.0

@@ -124,7 +124,7 @@ class Dealer:
     async def rows(self, layout: Layout, epoch: int) -> int | FeedError:
         try:
             plan = await self._plan(layout)
-            return int((await asyncio.to_thread(plan.rows, epoch)).sum())
+            return await asyncio.to_thread(plan.total_rows, epoch)
         except Exception as error:
             return as_feed_error(error)
 

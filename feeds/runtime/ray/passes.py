@@ -3,7 +3,7 @@
 import itertools
 import queue
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -37,6 +37,28 @@ class RayRunner(Runner):
         """The blocks stay in the object store."""
         of_pools = self._outputs(partial(_headers_and_blocks, work), pools, needs)
         return merged_rounds([iter(list(_rounds(refs))) for refs in of_pools])
+
+    def slots(self, needs: Needs) -> int:
+        cluster.connect()
+        return max(cluster.capacity(needs).slots, 1)
+
+    def with_blocks(
+        self, calls: Sequence[Callable[[], tuple[T, list[Rows]]]], needs: Needs
+    ) -> Generator[tuple[T, list[Any]], None, None]:
+        # Ray keeps track of the references in a task's function, and not in its item.
+        shared = [self.shared(call) for call in calls]
+        try:
+            for refs in self._outputs(partial(_listed, shared), range(len(shared)), needs):
+                yield _opened(refs[0]), refs[1:]
+        finally:
+            shared.clear()  # Ray Data holds the function in a cycle, until some later collection
+
+    @property
+    def load(self) -> Callable[[list[Any]], list[Rows]]:
+        return load_blocks
+
+    def shared(self, value: T) -> Callable[[], T]:
+        return partial(_fetched, ray.put(value))
 
     def _outputs(
         self, work: Callable[[Any], Iterator[Any]], items: Iterable[Any], needs: Needs
@@ -131,6 +153,18 @@ def _caught(work: Callable[[Any], T], item: Any) -> Iterator[T | FeedError]:
         yield work(item)
     except Exception as error:
         yield as_feed_error(error)
+
+
+def _fetched(ref: Any) -> Any:
+    return ray.get(ref)
+
+
+def _listed(calls: list[Callable[[], Any]], number: int) -> Iterator[Any]:
+    try:
+        result, blocks = calls[number]()()
+    except Exception as error:
+        result, blocks = as_feed_error(error), []
+    yield from (result, *blocks)
 
 
 def _headers_and_blocks(work: Work, pool: Pool) -> Iterator[Any]:

@@ -65,9 +65,8 @@ class Read:
         self._awaited: Ticket | None = None  # the task for which the ranks wait, last of all
         self._windows: asyncio.Queue[_Started] = asyncio.Queue()
         self._finals: list[tuple[Tickets, Ticket]] = []  # whose rounds go to the ranks, in order
-        self.runs = [
-            Tickets((name, 0), work, plan.needs, self.changes, self.fail, 2 * plan.pools + 8)
-        ]
+        remembered = 0 if plan.is_made_in_turn else 2 * plan.pools + 8  # a mix's pools hold blocks
+        self.runs = [Tickets((name, 0), work, plan.needs, self.changes, self.fail, remembered)]
         self._loops = [self._guarded(self._submit_pools()), self._guarded(self._keep_rounds())]
         if work.slice_stages:
             asked = work.slice_stages.resources if work.slice_stages.in_actors else None
@@ -107,12 +106,9 @@ class Read:
         return task
 
     def _own_windows(self) -> Iterator[list[Pool]]:
-        epoch, number, *_ = self.origin
-        while True:
-            if self.form.dealer_of(Key(epoch, number)) == self._dealer:
-                yield self._plan.window(epoch, number)
-            is_last = number + 1 >= self._plan.window_count(epoch)
-            epoch, number = (epoch + 1, 0) if is_last else (epoch, number + 1)
+        return self._plan.windows_from(
+            self.origin, lambda k: self.form.dealer_of(k) == self._dealer
+        )
 
     async def _submit_pools(self) -> None:
         windows, submitted = self._own_windows(), 0
