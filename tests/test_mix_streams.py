@@ -92,7 +92,8 @@ def test_after_weights_change_and_feeds_come_and_go_each_goes_on_from_its_next_t
     for number, name in enumerate(MEAN_LENGTHS):
         own = tokens[tokens // SPAN == number].tolist()
         alone = [token for row in rows(corpus(name).shuffle(), "tokens") for token in row]
-        assert own and own == alone[: len(own)]
+        assert own
+        assert own == alone[: len(own)]
 
 
 def test_the_first_step_waits_for_no_more_of_a_larger_corpus():
@@ -142,7 +143,7 @@ def test_a_feed_that_fits_its_window_is_read_once(tmp_path):
             return sum(len(batch["id"]) for batch in loader), loader.stats()["bytes_read"]
 
     count, nbytes = read(feeds.mix(parts, weights={"rare": 1, "common": 1}))
-    assert (count, nbytes) == (7800, 2 * read(stored)[1])
+    assert (count, nbytes) == (7800, sum(read(part)[1] for part in parts.values()))
 
 
 def test_the_windows_of_the_feeds_share_the_memory_of_one():

@@ -144,6 +144,15 @@ def mixed_layout(parts: tuple[Layout, ...], rows: int, widest_row: int) -> Layou
     )
 
 
+def packed_slice_rows(call_rows: int, length: int, row_bytes: int) -> int:
+    """Enough stored rows to fill many of that length, as a slice's last is partly padding.
+
+    Unlike the defaults, a state does not record it: order 2 relies on these numbers.
+    """
+    filling = min(128 * length * 4 // row_bytes, 1 << 16)  # 128 rows, at 4 stored bytes a token
+    return max(min(call_rows, 4096), 1 << filling.bit_length() >> 1)
+
+
 def _layout(sizes: Sizes, rows: int, pools: int, section: int) -> Layout:
     calls = _call_rows(max(sizes.row_bytes, sizes.widest_row))
     return Layout(

@@ -134,7 +134,7 @@ class StreamSupply(Supply):
         return rows
 
 
-class _Cut(NamedTuple):
+class _MixedWindow(NamedTuple):
     standing: Standing
     drawn: list[Drawn]  # of each feed
     tally: Tally
@@ -178,7 +178,7 @@ class _Mixer:
             standing.clock, standing.until, key.window, standing.rows
         )
 
-    def cut(self, number: int) -> _Cut:
+    def cut(self, number: int) -> _MixedWindow:
         standing, streams = self._standing, self._streams
         until: float = standing.until
         self._wait(partial(Stream.tells_of_end, moment=until), until, in_lap=True)
@@ -196,7 +196,7 @@ class _Mixer:
         if not is_last:
             rows = standing.rows + sum(len(part) for own in drawn for part in own.moments)
             self._standing = self._standing_at(standing.until, 0, number + 1, rows)
-        return _Cut(standing, drawn, tally, None if is_last else self._standing)
+        return _MixedWindow(standing, drawn, tally, None if is_last else self._standing)
 
     def request_ahead(self, number: int) -> None:
         """Of window `number`, which is the next. The first step does not wait for this."""
@@ -283,7 +283,7 @@ def _window(key: Key, rows: int, *, is_last: bool) -> Window:
     )
 
 
-def _pool(key: Key, cut: _Cut, nothing: Interleaver, trace: Trace | None) -> Pool:
+def _pool(key: Key, cut: _MixedWindow, nothing: Interleaver, trace: Trace | None) -> Pool:
     counts = [sum(map(len, own.moments)) for own in cut.drawn]
     moments = np.concatenate([np.zeros(0), *(part for own in cut.drawn for part in own.moments)])
     order = np.argsort(moments, kind="stable")

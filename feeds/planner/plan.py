@@ -14,7 +14,7 @@ from feeds.core.schema import fixed_bytes
 from feeds.order import buckets
 from feeds.order.arrays import Array, offsets_of
 from feeds.order.dealing import Seating
-from feeds.order.layout import Layout
+from feeds.order.layout import Layout, packed_slice_rows
 from feeds.order.merging import MIN_TICKS
 from feeds.order.mixing import feed_number
 from feeds.planner.chunks import rows_per_row
@@ -252,7 +252,9 @@ class Plan:
             multiples.append(batching.size or 1)
         elif any(stage.needs_neighbours for stage in stages):
             shuffles = any(stage.shuffles for stage in stages)
-            rows = buckets.stretch_rows(layout.call_rows, None) if shuffles else layout.call_rows
+            width = max(stage.joined_length for stage in stages)
+            rows = packed_slice_rows(layout.call_rows, width, recipe.row_bytes)
+            rows = max(rows, buckets.stretch_rows(layout.call_rows, None) if shuffles else 1)
             most_bytes = slices.STRETCH_BYTES
         multiple = math.lcm(*multiples) if math.lcm(*multiples) <= rows else max(multiples)
         # Where a pass counts the rows that reach a take, it must cut the same slices.

@@ -228,6 +228,11 @@ class NativeStage(Stage):
         return None
 
     @property
+    def joined_length(self) -> int:
+        """The items in each row that it makes of several."""
+        return 0
+
+    @property
     def cuts_in_order(self) -> tuple[tuple[str, ...], int] | None:
         """The columns whose items it only lays end to end, and the length at which it cuts them."""
         return None

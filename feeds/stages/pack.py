@@ -102,6 +102,10 @@ class Pack(NativeStage):
         return [self._column]
 
     @property
+    def joined_length(self) -> int:
+        return self._length
+
+    @property
     def cuts_in_order(self) -> tuple[tuple[str, ...], int] | None:
         is_plain = self._split and self._too_long == "raise"
         return (tuple(self._columns), self._length) if is_plain else None

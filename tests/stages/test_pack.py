@@ -149,3 +149,8 @@ def test_bad_recipes_are_refused():
         feed.pad("x").pack("x", 4).peek()
     with pytest.raises(feeds.RecipeError, match="already padded"):
         feed.pad("x", 2).pack("x", 4)
+
+
+def test_long_rows_of_short_sequences_are_nearly_full():
+    short = feeds.from_columns({"x": np.ones((20_000, 50), np.int32)}).shuffle()
+    assert short.pack("x", 8192).count(local=True) * 8192 < 1.02 * 20_000 * 50
