@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 
 import pyarrow as pa
 
@@ -40,6 +41,7 @@ class Decoder:
         filtered = wanted.row_filter.kinds if wanted.row_filter else {}
         self.filters = wanted.row_filter is not None
         self.columns = schema.columns_for(leaves)
+        self.fields = [list(own) for _, own in groupby(self.columns, schema.tops.__getitem__)]
         self.indexes = [name for name, leaf in leaves.items() if not leaf.columns]
         self._is_flat = not any(
             pa.types.is_nested(leaf.kind) or leaf.path[1:] for leaf in leaves.values()

@@ -34,6 +34,7 @@ class FileSchema:
     repeated_names: frozenset[str]
     cell_bytes: list[int]  # of a decoded value of each Parquet column; 0 for text
     wholes: list[range]  # Parquet columns that Arrow can only read together
+    tops: list[int]  # for each Parquet column, the number of the top-level field that it is in
     new_names: dict[str, str] | None = None  # of the leaves, by their stored names; in a table
 
     @cached_property
@@ -89,7 +90,10 @@ def _file_schema(schema: pa.Schema, indexes: tuple[str, ...]) -> FileSchema:
             cell_bytes += [_cell_bytes(cell)] * leaf.width
     for index in indexes:
         leaves.setdefault(index, StoredLeaf((index,), pa.int64(), pa.int64(), range(0)))
-    return FileSchema(leaves, frozenset(repeated), cell_bytes, list(_wholes(schema, 0)))
+    tops = [
+        n for n, top in enumerate(schema) for leaf in leaf_types(top) for _ in range(leaf.width)
+    ]
+    return FileSchema(leaves, frozenset(repeated), cell_bytes, list(_wholes(schema, 0)), tops)
 
 
 def _wholes(fields: Iterable[pa.Field], first: int) -> Iterator[range]:

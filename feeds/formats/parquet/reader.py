@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,7 @@ from feeds.storage.stores import Stores
 
 JOINED_BYTES = 8 << 20  # small row groups of a file are decoded together, up to this
 STREAMED_BYTES = 96 << 20  # a larger row group is decoded in pieces
+CALL_BYTES = 1 << 20  # of columns that are decoded together
 PIECE_BYTES = 16 << 20
 FEW_ROWS_BYTES = 8 << 20  # to get a few rows of a row group, up to this is fetched whole
 BUFFER_BYTES = 64 << 10
@@ -203,13 +204,26 @@ def _decoded(read: _FileRead, opened: Opened, numbers: list[int], tally: Tally) 
     count, table = int(bounds[-1]), None
     if read.file.decoder.columns:
         reader = open_reader(opened.source(), metadata=read.file.footer.metadata)
-        table = reader.read_row_groups(numbers, read.file.decoder.columns, use_threads=False)
-        _require_rows(table.num_rows, count)
+        nbytes = sum(read.groups[number].nbytes for number in numbers)
+        table = _table(reader, numbers, read.file.decoder.fields, count, nbytes)
         warn_of_nanoseconds(read.file.footer, opened, numbers[0], read.file.decoder.columns, tally)
     rows, kept = read.file.decoder.rows(table, count, read.file.entry, read.file.indexes(numbers))
     tally.drop(FILTERED_ROWS, count - len(rows))
     cuts = bounds if kept is None else np.searchsorted(kept, bounds)
     return (rows.take(slice(start, stop)) for start, stop in pairwise(cuts.tolist()))
+
+
+def _table(reader: Any, groups: list[int], fields: list[list[int]], count: int, nbytes: int) -> Any:
+    """A few fields at a time, so that each call reuses scratch memory that the CPU has cached."""
+    step, parts = max(len(fields) * CALL_BYTES // max(nbytes, 1), 1), []
+    for start in range(0, len(fields), step):
+        columns = list(chain.from_iterable(fields[start : start + step]))
+        parts.append(reader.read_row_groups(groups, columns, use_threads=False))
+        _require_rows(parts[-1].num_rows, count)
+    if len(parts) == 1:
+        return parts[0]
+    schema = pa.schema([top for part in parts for top in part.schema])
+    return pa.Table.from_arrays([own for part in parts for own in part.columns], schema=schema)
 
 
 def _in_pieces(read: _FileRead, opened: Opened, tally: Tally) -> Iterator[tuple[int, Rows]]:

@@ -15,6 +15,7 @@ import pytest
 import feeds
 from feeds import DataError, FeedWarning, Field, RecipeError
 from feeds.core.tally import Tally
+from feeds.formats.parquet import reader
 from tests.parquet_files import pieces, source_of, stored, write
 from tests.reading import rows
 
@@ -148,6 +149,15 @@ def test_columns_after_a_map_and_a_struct_are_found(tmp_path):
     maps = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
     write(tmp_path / "a.parquet", {"m": maps, "s": [{"a": 1, "l": [{"p": 2, "q": 3}]}], "z": [4]})
     assert stored(feeds.read_parquet(tmp_path), ["z", "s.l.q"]) == {"z": [4], "s.l.q": [[3]]}
+
+
+def test_fields_that_are_decoded_one_at_a_time_keep_their_members(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "CALL_BYTES", 1)
+    pairs = pa.array([[("k", 1)]], pa.map_(pa.string(), pa.int8()))
+    columns = {"a": [1], "m": pairs, "s": [{"x": 2, "y": 3, "z": [4]}], "b": [5]}
+    feed = feeds.read_parquet(write(tmp_path / "a.parquet", columns))
+    assert list(stored(feed).values()) == [[1], [["k"]], [[1]], [2], [3], [[4]], [5]]
+    assert stored(feed, ["s.x", "s.z", "b"]) == {"s.x": [2], "s.z": [[4]], "b": [5]}
 
 
 def test_rays_tensors_read_the_same_with_and_without_ray_loaded(tmp_path):
