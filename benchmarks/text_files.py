@@ -67,7 +67,7 @@ def share_of_pyarrow(path: Path, kind: str, rounds: int) -> float:
         epoch_rows(loader)
         first = time.perf_counter() - began
         for _ in range(rounds):
-            measure.settle()  # the loader reads ahead, which would slow pyarrow
+            measure.settle(3)  # the loader reads ahead, which would slow pyarrow
             peer, table = timed(theirs, path)
             own, rows = timed(lambda: epoch_rows(product.unread_epoch(loader)))
             assert len(table) == rows

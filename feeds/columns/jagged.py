@@ -9,7 +9,7 @@ from typing import Self
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense, Index
+from feeds.columns.base import Column, Dense, Index, Permutation
 from feeds.columns.derived import widened
 from feeds.columns.memory import copy_of, empty
 from feeds.columns.ragged import Ragged
@@ -39,6 +39,7 @@ class JaggedValues(KeyByKey):
     counts: Array  # (keys, rows)
     runs: Array  # (keys, 2): where the cells of each key start and stop
     dtype: str
+    order: Permutation | None = None  # left to the threads that make batches, or to `compact`
 
     @classmethod
     def of(cls, flats: Sequence[Array], counts: Array, dtype: str) -> "JaggedValues":
@@ -73,6 +74,8 @@ class JaggedValues(KeyByKey):
         return int(self.counts.shape[1])
 
     def take(self, index: Index) -> "JaggedValues":
+        if self.order:
+            return self._unordered.take(self.order.sources[index])
         if not isinstance(index, slice) or index.step not in (None, 1):
             flats = [key.take(index).flat().array() for key in self._keys]
             return JaggedValues.of(flats, _taken(self.counts, index), self.dtype)
@@ -81,7 +84,8 @@ class JaggedValues(KeyByKey):
         return replace(self, counts=counts, runs=np.stack([starts, starts + _sums(counts)], axis=1))
 
     @classmethod
-    def concat(cls, parts: Sequence[Self]) -> "JaggedValues":
+    def concat(cls, parts: Sequence["JaggedValues"]) -> "JaggedValues":
+        parts = [part.compact() if part.order else part for part in parts]
         by_key = list(zip(*(part._flats() for part in parts), strict=True))
         return JaggedValues(
             _joined([flat for same in by_key for flat in same]),
@@ -90,13 +94,20 @@ class JaggedValues(KeyByKey):
             parts[0].dtype,
         )
 
+    @classmethod
+    def permute(cls, parts: Sequence[Self], order: Permutation) -> "JaggedValues":
+        return replace(cls.concat(parts), order=order)
+
     def compact(self) -> "JaggedValues":
+        if self.order:
+            return self.take(slice(None))
         if self._size == len(self.cells):
             return replace(self, counts=np.ascontiguousarray(self.counts))
         return JaggedValues.of(self._flats(), np.ascontiguousarray(self.counts), self.dtype)
 
     def expand(self) -> Ragged:
-        lists = Ragged.of_lengths(Dense(self.compact().cells), self.counts.ravel())
+        whole = self.compact()
+        lists = Ragged.of_lengths(Dense(whole.cells), whole.counts.ravel())
         cells = lists.take(np.arange(len(lists)).reshape(self.counts.shape).T.ravel()).flat()
         return Ragged.of_lengths(widened(cells, self.dtype).expand(), self.lengths())
 
@@ -106,9 +117,12 @@ class JaggedValues(KeyByKey):
         return replace(whole, cells=cells, dtype=cells.dtype.name)
 
     def lengths(self) -> Array:
-        return _sums(self.counts.T)
+        lengths = _sums(self.counts.T)
+        return lengths[self.order.sources] if self.order else lengths
 
     def in_batches(self, bounds: Bounds) -> tuple[Column, list[int]]:
+        if self.order:
+            return self.compact().in_batches(bounds)
         sizes = np.stack([_sums(self.counts[:, a:b]) for a, b in bounds])  # (batches, keys)
         stops = self.runs[:, 0] + sizes.cumsum(axis=0)
         cuts = zip((stops - sizes).ravel().tolist(), stops.ravel().tolist(), strict=True)
@@ -121,6 +135,10 @@ class JaggedValues(KeyByKey):
 
     def _flats(self) -> list[Array]:
         return [self.cells[start:stop] for start, stop in self.runs.tolist()]
+
+    @cached_property
+    def _unordered(self) -> "JaggedValues":
+        return replace(self, order=None)
 
     @cached_property
     def _keys(self) -> list[Ragged]:
