@@ -1,5 +1,6 @@
 """The four workloads beside an earlier commit, in turns: rate, first batch and peak memory."""
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -69,6 +70,7 @@ def main() -> None:
             ["git", "archive", args.commit], cwd=measure.ROOT, check=True, capture_output=True
         )
         subprocess.run(["tar", "-x", "-C", earlier], input=archive.stdout, check=True)
+        compileall.compile_dir(Path(earlier) / "feeds", quiet=1)  # as scripts/setup does here
         both = [Contestant(measure.ROOT), Contestant(Path(earlier))]
         for workload in args.workloads:
             path = workloads.write(args.data, workload, args.scale)

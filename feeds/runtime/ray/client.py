@@ -17,6 +17,7 @@ from feeds.runtime.ray import cluster
 from feeds.runtime.ray.link import DealerLink
 from feeds.runtime.ray.packing import unpack
 from feeds.runtime.ray.requests import Dealt, Form, Request, Waiting, dealers_for
+from feeds.runtime.ray.warming import warm_workers
 from feeds.runtime.server import Delivery, Server
 from feeds.tasks.rounds import Key, Lost, Round
 
@@ -28,6 +29,8 @@ class DealerClient(Server):
         self._needs = Needs(delivery.recipe.resources)
         self._seating: Seating | None = None
         self.links = [DealerLink(delivery, name, member, 0)]
+        if member == 0:
+            warm_workers(max(delivery.recipe.default_layout().pools, 2))
 
     def seating(self, stop: threading.Event) -> Seating:
         if self._seating is None:

@@ -1,6 +1,9 @@
 """The actor that reads a feed once for all ranks. It passes references, never rows.
 
 It holds nothing that a rank cannot ask for again, so if it dies the ranks start another.
+
+The rank that starts it imports this module, so Ray Data, which takes seconds to load, is imported
+only in its methods.
 """
 
 import asyncio
@@ -9,7 +12,7 @@ import itertools
 import pickle
 import time
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -18,13 +21,13 @@ from feeds.order.dealing import Seating
 from feeds.order.layout import Layout
 from feeds.planner.plan import Plan
 from feeds.recipe.identity import Identity
-from feeds.runtime.ray.passes import RayRunner, not_importable
-from feeds.runtime.ray.ray_data import end_all_tasks, tune_for_dealer
-from feeds.runtime.ray.read import Read
 from feeds.runtime.ray.requests import Dealt, Form, Request, Waiting
 from feeds.runtime.server import Delivery
 from feeds.tasks.rounds import Header, Key, Lost
 from feeds.tasks.work import as_feed_error
+
+if TYPE_CHECKING:
+    from feeds.runtime.ray.read import Read
 
 POLL_S = 1.0  # how long a rank's request is held before it is told why it waits
 ORPHAN_S = 120.0
@@ -36,6 +39,9 @@ _form = lru_cache(8)(pickle.loads)
 class Dealer:
     def __init__(self, packed: bytes, number: int) -> None:
         """`number` tells which of the windows are its own, where a feed has several dealers."""
+        from feeds.runtime.ray.passes import not_importable
+        from feeds.runtime.ray.ray_data import tune_for_dealer
+
         tune_for_dealer()
         self._number = number
         self._refusal: FeedError | None = None
@@ -140,7 +146,7 @@ class Dealer:
             self._reads.popitem()[1].close()
         # Should that rank die first, a latecomer must not wait on reads that have ended.
         asyncio.get_running_loop().call_later(2 * END_TASKS_S, _end_this_actor)
-        await asyncio.to_thread(end_all_tasks, END_TASKS_S)
+        await _end_tasks()
         return True
 
     def _plan(self, layout: Layout) -> "asyncio.Future[Plan]":
@@ -149,16 +155,20 @@ class Dealer:
         return self._plans[layout]
 
     def _planned(self, layout: Layout) -> Plan:
+        from feeds.runtime.ray.passes import RayRunner
+
         plan = Plan(self._delivery.recipe, layout, RayRunner(self._delivery.timeout))
         _ = plan.needs  # takes any counting pass here, off the event loop
         return plan
 
-    def _attach(self, request: Request, form: Form, plan: Plan) -> Read | None:
+    def _attach(self, request: Request, form: Form, plan: Plan) -> "Read | None":
         """The read that will give the rank its round: a new one if it is too far behind."""
+        from feeds.runtime.ray.read import Read
+
         member, _, _, origin, key = request
         self._unseen.discard(member)
 
-        def serves(read: Read) -> bool:
+        def serves(read: "Read") -> bool:
             if not (read.form is form or read.form == form):
                 return False
             if key in read.kept.rounds:
@@ -185,7 +195,7 @@ class Dealer:
         read.kept.tidy(awaited, read.bytes_behind, spare)
         return read
 
-    def _detach(self, member: int, but: Read | None = None) -> None:
+    def _detach(self, member: int, but: "Read | None" = None) -> None:
         for name, read in list(self._reads.items()):
             if read is not but:
                 read.kept.forget(member)
@@ -197,8 +207,14 @@ class Dealer:
         await asyncio.sleep(ORPHAN_S / 8)
         while time.monotonic() - self._last_call <= ORPHAN_S:
             await asyncio.sleep(ORPHAN_S / 8)
-        await asyncio.to_thread(end_all_tasks, END_TASKS_S)
+        await _end_tasks()
         _end_this_actor()
+
+
+async def _end_tasks() -> None:
+    from feeds.runtime.ray.ray_data import end_all_tasks
+
+    await asyncio.to_thread(end_all_tasks, END_TASKS_S)
 
 
 def _end_this_actor() -> None:

@@ -15,6 +15,7 @@ from feeds.core.errors import FeedError, RecipeError
 from feeds.order.dealing import Seating
 from feeds.recipe.identity import Identity
 from feeds.runtime.ray import cluster
+from feeds.runtime.ray.dealer import Dealer
 from feeds.runtime.server import Delivery, Stopped
 
 NAMESPACE = "feeds"
@@ -153,6 +154,4 @@ def find_or_start(name: str, delivery: Delivery, number: int) -> Any:
 
 @cache
 def _dealer_class() -> Any:
-    from feeds.runtime.ray.dealer import Dealer  # loads Ray Data, which only the first rank needs
-
     return ray.remote(Dealer)
