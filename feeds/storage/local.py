@@ -85,7 +85,7 @@ class _OpenedFile(Opened):
         self._twin = None
         try:
             self.fileno: int = self._source.fileno()
-        except AttributeError:  # a fault of pyarrow 21; a file replaced by now fails the check
+        except AttributeError:  # a fault up to pyarrow 24; a file replaced by now fails the check
             self._twin = open(file.path, "rb", buffering=0)  # noqa: SIM115
             self.fileno = self._twin.fileno()
 

@@ -55,7 +55,10 @@ def test_what_is_stored_is_what_was_read(values):
     assert stored_table(moved, schema) == table
     assert stored_schema(schema) == table.schema
     pq.write_table(stored_table(moved, schema), file := io.BytesIO())
-    assert pq.read_table(file) == table
+    found = pq.read_table(file)
+    if int(pa.__version__.split(".")[0]) < 24 and "map" in str(values.type):
+        found = found.cast(table.schema)  # it reads the large strings of a map as plain ones
+    assert found == table
 
 
 def test_a_map_is_aligned_lists_of_keys_and_values():

@@ -77,7 +77,10 @@ def test_a_failing_mount_is_no_empty_folder(tmp_path):
 def test_a_read_that_fails_inside_pyarrow_is_the_disks_fault(tmp_path, monkeypatch):
     def source(opened):
         """The open file turns into one that the system refuses to read."""
-        os.dup2(folder := os.open(tmp_path, os.O_RDONLY), opened.fileno)
+        folder = os.open(tmp_path, os.O_RDONLY)
+        for number in os.listdir("/dev/fd"):  # older releases of pyarrow do not tell theirs
+            if os.path.realpath(f"/dev/fd/{number}") == os.path.realpath(tmp_path / "a.parquet"):
+                os.dup2(folder, int(number))
         os.close(folder)
         return opened._source
 

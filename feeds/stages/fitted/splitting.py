@@ -1,7 +1,9 @@
 """Text to tokens, with Arrow's kernels."""
 
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Literal
 
@@ -61,8 +63,21 @@ class Splitter:
     def _normal(self, texts: pa.Array) -> pa.Array:
         if text_buffers(texts)[0].max(initial=0) <= 127:
             return pc.ascii_lower(texts) if self.lower else texts
-        texts = pc.utf8_normalize(texts, "NFC")
+        texts = _composed(texts)
         return pc.utf8_lower(texts) if self.lower else texts
+
+
+def _composed(texts: pa.Array) -> pa.Array:
+    """In the form NFC. Up to pyarrow 25 at least, its kernel takes accents apart instead."""
+    if _arrow_composes():
+        return pc.utf8_normalize(texts, "NFC")
+    composed = [text and unicodedata.normalize("NFC", text) for text in texts.to_pylist()]
+    return pa.array(composed, texts.type)
+
+
+@cache
+def _arrow_composes() -> bool:
+    return len(pc.utf8_normalize("e\u0301", "NFC").as_py()) == 1
 
 
 def require_text(schema: Schema, name: str, call: str) -> None:

@@ -156,7 +156,8 @@ def huge(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "PIECE_BYTES", 256 << 10)
     monkeypatch.setattr(remote_file, "STREAM_BYTES", 512 << 10)
     columns = {"id": np.arange(10**6), "x": np.random.default_rng(0).random(10**6)}
-    return write(tmp_path / "a.parquet", columns, use_dictionary=False, compression="none")
+    options = {"use_dictionary": False, "compression": "none", "data_page_size": 160_000}
+    return write(tmp_path / "a.parquet", columns, **options)
 
 
 def test_a_huge_row_group_is_decoded_in_bounded_pieces(huge):

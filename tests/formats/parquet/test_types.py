@@ -243,7 +243,9 @@ def test_times_with_and_without_a_zone_are_warned_of(tmp_path):
 
 @pytest.mark.parametrize(("last", "warns"), [(2000, False), (2001, True)])
 def test_nanoseconds_that_int96_loses_are_warned_of(tmp_path, last, warns):
-    times = pa.array([[-1000, None], [last]], pa.list_(pa.timestamp("ns")))
+    # Before 23, pyarrow writes a negative time of day for most times before 1970.
+    early = -1000 if int(pa.__version__.split(".")[0]) >= 23 else -86_400 * 10**9
+    times = pa.array([[early, None], [last]], pa.list_(pa.timestamp("ns")))
     far = pa.array([datetime.datetime(9999, 12, 31), datetime.datetime(1, 1, 1)])
     write(tmp_path / "a.parquet", {"t": times, "far": far}, use_deprecated_int96_timestamps=True)
     list(pieces(feeds.read_parquet(tmp_path), tally=(tally := Tally())))

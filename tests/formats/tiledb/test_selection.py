@@ -15,7 +15,7 @@ from tests.reading import rows
 from tests.tiledb_arrays import columns, dense, dim, manifest, matrix, rest_on_other_ranks, table
 
 COUNT = 200
-X = scipy.sparse.random_array((COUNT, 12), density=0.5, format="csr", random_state=0)
+X = scipy.sparse.random_array((COUNT, 12), density=0.5, format="csr", rng=0)
 OBS = pd.DataFrame(
     {"tissue": np.repeat(["gut", "lung", "skin"], [90, 10, 100]), "age": np.arange(COUNT) * 7 % 50}
 )
