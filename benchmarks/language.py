@@ -1,4 +1,4 @@
-"""Jagged features against pyarrow by hand, and tokenize and pack against the tokenizer alone.
+"""Jagged features against pyarrow, tokenize and pack against the tokenizer alone, and mixes.
 
 Contestants take turns, and the first round only warms up. It fails if a required ratio is missed.
 """
@@ -22,7 +22,7 @@ import tokenizers
 import torch
 
 import feeds
-from benchmarks import measure, product
+from benchmarks import measure, mixes, product
 
 KEYS = [f"key_{number}" for number in range(26)]
 ROWS, BATCH, GROUP_ROWS = 400_000, 1024, 32_768
@@ -146,17 +146,21 @@ def text_cases(folder: Path, scale: float) -> Iterator[Case]:
 
 def main() -> None:
     makers = {"jagged": jagged_cases, "tokenize": text_cases}
+    of_mixes = {"first-step": mixes.first_step_holds, "100-feeds": mixes.many_feeds_hold}
+    names = [*makers, *of_mixes]
     flags = argparse.ArgumentParser(description=__doc__)
-    flags.add_argument("--cases", nargs="+", choices=list(makers), default=list(makers))
+    flags.add_argument("--cases", nargs="+", choices=names, default=names)
     flags.add_argument("--scale", type=float, default=1, help="1 suits two cores")
     flags.add_argument("--rounds", type=int, default=3)
     args = flags.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        measure.local_ray(int(max(args.scale, 1) * 2**30)),
-    ):
-        cases = (case for name in args.cases for case in makers[name](Path(folder), args.scale))
-        held = [case.holds(args.rounds) for case in cases]
+    held = []
+    with tempfile.TemporaryDirectory() as folder:
+        if raced := [makers[name] for name in args.cases if name in makers]:
+            with measure.local_ray(int(max(args.scale, 1) * 2**30)):
+                cases = (case for make in raced for case in make(Path(folder), args.scale))
+                held += [case.holds(args.rounds) for case in cases]
+        mixed = [of_mixes[name] for name in args.cases if name in of_mixes]
+        held += [holds(Path(folder), args.scale, args.rounds) for holds in mixed]
     sys.exit(not all(held))
 
 
