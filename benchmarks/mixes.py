@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import feeds
-from benchmarks import measure, product
+from benchmarks import measure
 
 STORE_BYTES = 4 << 30
 WEIGHTS = {"web": 0.95, "books": 0.05}
@@ -25,10 +25,11 @@ FEEDS, ROWS_A_FEED, GROUP_ROWS, ROW_TOKENS, BATCH = 100, 6000, 1000, 256, 256
 
 
 def write_corpus(path: Path, documents: int) -> Path:
+    """The documents are equally long, so that a step holds as many of any corpus."""
     rng = np.random.default_rng(0)
     with pq.ParquetWriter(path, pa.schema({"tokens": pa.list_(pa.int32())})) as writer:
         for _ in range(documents // 1600):
-            offsets = np.append(0, rng.integers(1, 200, 1600).cumsum()).astype(np.int32)
+            offsets = np.arange(1601, dtype=np.int32) * 100
             tokens = pa.ListArray.from_arrays(offsets, rng.integers(0, 250, offsets[-1], np.int32))
             writer.write_table(pa.table({"tokens": tokens}))
     return path
@@ -108,15 +109,20 @@ def many_feeds(paths: list[Path]) -> feeds.Feed:
 def rates_and_peak(
     make: Callable[[list[Path]], feeds.Feed], paths: list[Path], rounds: int
 ) -> tuple[list[float], int]:
-    """Rows a second in each epoch but the first, and the most memory of all processes."""
-    feed, rates = make(paths).batch(BATCH), []
-    with measure.local_ray(STORE_BYTES), feed.loader() as loader, measure.PeakMemory() as peak:
-        for _ in range(rounds + 1):
-            measure.settle(2)
+    """Rows a second from the second epoch on, with no pause; then the memory of all processes."""
+    rates = []
+    with measure.local_ray(STORE_BYTES), make(paths).batch(BATCH).loader() as loader:
+
+        def rows_in(epochs: int) -> int:
+            return sum(len(batch["tokens"]) for _ in range(epochs) for batch in loader)
+
+        rows_in(1)
+        for _ in range(rounds):
             began = time.perf_counter()
-            rows = sum(len(batch["tokens"]) for batch in product.unread_epoch(loader))
-            rates.append(rows / (time.perf_counter() - began))
-    return rates[1:], peak.nbytes
+            rates.append(rows_in(2) / (time.perf_counter() - began))
+        with measure.PeakMemory() as peak:  # it slows what it watches
+            rows_in(2)
+    return rates, peak.nbytes
 
 
 def many_feeds_hold(folder: Path, scale: float, rounds: int) -> bool:

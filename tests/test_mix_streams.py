@@ -196,7 +196,7 @@ def test_where_stages_regroup_the_rows_new_weights_wait_for_the_next_window():
     with pytest.warns(feeds.FeedWarning, match="from its next window on"):
         found = np.array(before + rest(regrouped({"a": 1, "b": 0}), state))
     assert found[found < 10**6].tolist() == list(range(0, 20_000, 2))
-    assert found[found >= 10**6].tolist() == list(range(10**6, 10**6 + 4096, 2))
+    assert found[found >= 10**6].tolist() == list(range(10**6, 10**6 + 2048, 2))
     with pytest.raises(feeds.StateError, match="give it a weight of 0"):
         rest(regrouped({"a": 1}), state)
 

@@ -23,15 +23,18 @@ EVEN_EPOCH = 1 << 50  # the moment at which an epoch without weights ends
 
 # Windows grow, so that the first step waits for few rows.
 FIRST_WINDOW_BYTES = 1 << 20
-WINDOW_BYTES = 32 << 20
-SHUFFLED_WINDOW_BYTES = 128 << 20  # where a shuffle follows the mix
-MIN_ROW_BYTES = 128
+COSTLY_WINDOW_BYTES = 32 << 20  # a resume runs the feeds' functions on its window again
+WINDOW_BYTES = 128 << 20
+MIN_ROW_BYTES = 256
 
 
-def window_bytes(number: int, *, is_shuffled: bool) -> int:
+def window_bytes(number: int, *, is_costly: bool, is_shuffled: bool) -> int:
+    """`is_costly` is said of the feeds, and `is_shuffled` of what follows the mix."""
     if is_shuffled:
-        return SHUFFLED_WINDOW_BYTES
-    return min(FIRST_WINDOW_BYTES << min(number, 16), WINDOW_BYTES)
+        return WINDOW_BYTES
+    if is_costly:
+        return min(FIRST_WINDOW_BYTES << min(number, 16), COSTLY_WINDOW_BYTES)
+    return min(FIRST_WINDOW_BYTES << 3 * min(number, 16), WINDOW_BYTES)
 
 
 def shares_of(weights: Sequence[float]) -> list[Fraction]:

@@ -60,8 +60,11 @@ class StreamSupply(Supply):
     def __init__(self, recipe: Recipe, mix: Mix, plans: FeedPlans, run: Runner) -> None:
         self._recipe, self._mix, self._plans, self._run = recipe, mix, cache(plans), run
         self.dropped = Counter()
-        self._is_shuffled = recipe.shuffle is not None
-        self.window_bytes = mixing.window_bytes(2**10, is_shuffled=self._is_shuffled)
+        is_costly = any(s.is_costly for _, own in recipe.sources() for s in own.stages)
+        self._bytes_of = partial(
+            mixing.window_bytes, is_costly=is_costly, is_shuffled=recipe.shuffle is not None
+        )
+        self.window_bytes = self._bytes_of(2**10)
 
     def total(self, epoch: int) -> int | None:
         rows = self._rows(self._start(epoch))
@@ -87,7 +90,7 @@ class StreamSupply(Supply):
         key = Key(key.epoch, key.window, standing=key.standing)
         needs = Needs(self._recipe.before(0).resources, TASK_BYTES)
         with contextlib.closing(Jobs(self._run, needs)) as jobs:
-            start = partial(_Mixer, mix, plans, jobs, measured, self._is_shuffled)
+            start = partial(_Mixer, mix, plans, jobs, measured, self._bytes_of)
             mixer = None
             while True:
                 try:
@@ -150,11 +153,11 @@ class _Mixer:
         plans: Sequence[FeedPlan],
         jobs: Jobs,
         measured: str | None,
-        is_shuffled: bool,
+        bytes_of: Callable[[int], int],
         key: Key,
         standing: Standing,
     ) -> None:
-        self._mix, self._jobs, self._measured, self._is_shuffled = mix, jobs, measured, is_shuffled
+        self._mix, self._jobs, self._measured, self._bytes_of = mix, jobs, measured, bytes_of
         self._epoch, self._standing = key.epoch, standing
         shares = mixing.shares_of(standing.weights)
         feeds = enumerate(zip(plans, standing.places, standing.weights, strict=True))
@@ -215,7 +218,7 @@ class _Mixer:
     @property
     def _most_bytes(self) -> int:
         """That a feed has under way, however few rows its filters keep."""
-        return (self._ahead + 1) * mixing.WINDOW_BYTES
+        return (self._ahead + 1) * self._bytes_of(2**10)
 
     def _end(self) -> Fraction | None:
         """The moment at which every feed has been through once, if that is known."""
@@ -237,7 +240,7 @@ class _Mixer:
         for feed, stream in self._streams.items():
             places[feed] = stream.place
         if not until:
-            nbytes = mixing.window_bytes(number, is_shuffled=self._is_shuffled)
+            nbytes = self._bytes_of(number)
             rate = math.fsum(stream.bytes_a_moment for stream in self._streams.values())
             until = clock + max(int(min(nbytes / max(rate, 1e-18), mixing.EVEN_EPOCH)), 1)
         return self._standing._replace(places=tuple(places), clock=clock, until=until, rows=rows)

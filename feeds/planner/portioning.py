@@ -13,6 +13,7 @@ from itertools import islice
 
 from feeds.core.tally import Tally
 from feeds.planner.jobs import Jobs
+from feeds.planner.runner import HERE
 from feeds.tasks.pools import Pool, Window
 from feeds.tasks.portions import (
     NO_HEADER,
@@ -28,7 +29,7 @@ from feeds.tasks.slices import Slicer
 from feeds.tasks.work import Work, merged_rounds
 
 TASK_SECONDS = 0.5
-TASK_BYTES = 32 << 20
+TASK_BYTES = 64 << 20
 MAX_WINDOWS_IN_JOB = 256
 
 
@@ -60,10 +61,12 @@ class Portioner:
     ) -> None:
         """With `keeps`, all the windows have the same stored rows, which are read once."""
         self._stages, self._windows, self._key, self._jobs = work.slice_stages, windows, key, jobs
-        self._work = FeedWork(jobs.run.shared(work), measured)
         self._is_costly = any(stage.is_costly for stage in work.pool_stages.chain.stages)
+        may_be_large = self._is_costly or work.slice_stages  # as it may hold a tokenizer
+        self._work = FeedWork((jobs.run if may_be_large else HERE).shared(work), measured)
         self.stored_row_bytes, self._job_bytes, self._keeps = row_bytes, job_bytes, keeps
         self._next: list[Pool] | None = None
+        self._latest: Window | None = None  # that was opened
         self._opened: deque[_Opened] = deque()
         self._reading: Future[Made] | None = None
         self._kept: list[Round] = []
@@ -83,8 +86,8 @@ class Portioner:
         for opened in self._opened:
             self._slice(opened, rows - ahead, is_early)
             ahead += max(opened.stored, 1)
-        if is_early and ahead >= rows and (pools := self._peek()) and pools[0].window.number:
-            rows = max(rows, pools[0].window.stored_rows / 4)  # a large one takes a while to read
+        if is_early and self._latest and not self._latest.ends_epoch:
+            rows = max(rows, self._latest.stored_rows / 4)  # a large window takes a while to read
         while ahead + 0.5 < rows and (new := self._open(rows - ahead, last_epoch)):
             self._opened.append(new)
             self._slice(new, rows - ahead, is_early)
@@ -187,12 +190,13 @@ class Portioner:
         key = pools[0].window.key
         return self._key if self._key[:2] == key[:2] else key
 
-    def _peek(self, last_epoch: float = math.inf) -> list[Pool] | None:
+    def _peek(self, last_epoch: float) -> list[Pool] | None:
         self._next = self._next or next(self._windows, None)
         return self._next if self._next and self._next[0].window.epoch <= last_epoch else None
 
     def _pop(self) -> list[Pool]:
         pools, self._next = self._next or [], None
+        self._latest = pools[0].window
         if not self._kept:
             return pools
         kept = zip(pools, self._kept, strict=True)

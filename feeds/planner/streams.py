@@ -20,6 +20,7 @@ from feeds.tasks.portions import Portion, Run
 from feeds.tasks.rounds import Round
 
 FINE = 1 << 16  # places on the line for each stored row, where the line goes by those
+FEW_ROWS = 2048  # whose moments take less time than a search
 
 
 class Line(NamedTuple):
@@ -205,7 +206,7 @@ class Stream:
 
     def _moments(self, head: _Held, until: float, most: int | None, *, takes_all: bool) -> Array:
         speed, stop = float(self.speed), head.portion.rows
-        if not takes_all:
+        if not takes_all and stop - head.used > FEW_ROWS:
             beyond = self._origin + until * speed + 1
             stop = bisect.bisect_right(range(stop), beyond, head.used, key=head.edge)
         edges = head.edges(np.arange(head.used, stop + 1))

@@ -92,7 +92,7 @@ def carried_over(cursor: Cursor, names: list[str], absent: dict[str, Place], mix
         )
     warn(
         "The mix's new weights hold from its next window on, because the stages after it have "
-        "regrouped the rows of this one. That is at most 32 MiB of rows, or 128 before a shuffle."
+        "regrouped the rows of this one. A window has up to about 128 MiB of rows."
     )
     return cursor._replace(standing=standing)
 

@@ -26,6 +26,7 @@ def small_windows():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(mixing, "FIRST_WINDOW_BYTES", 5 * mixing.MIN_ROW_BYTES)
         patch.setattr(mixing, "WINDOW_BYTES", 20 * mixing.MIN_ROW_BYTES)
+        patch.setattr(mixing, "COSTLY_WINDOW_BYTES", 20 * mixing.MIN_ROW_BYTES)
         yield
 
 

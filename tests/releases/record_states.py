@@ -28,6 +28,10 @@ NAMES = [
     "tiledb sparse",
     "tail pad",
     "max_tokens",
+    "mix",
+    "mix shuffled",
+    "mix of packed",
+    "mix, then pack",
 ]
 
 

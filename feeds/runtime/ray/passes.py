@@ -23,6 +23,7 @@ from feeds.tasks.rounds import Lost, Round
 from feeds.tasks.work import Work, as_feed_error, merged_rounds
 
 T = TypeVar("T")
+BUNDLE_BYTES = 32 << 20  # small blocks share an object, as each costs its owner time in every task
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,15 @@ class RayRunner(Runner):
         shared = [self.shared(call) for call in calls]
         try:
             for refs in self._outputs(partial(_listed, shared), range(len(shared)), needs):
-                yield _opened(refs[0]), refs[1:]
+                result, counts = _opened(refs[0])
+                bundles = zip(refs[1:], counts, strict=True)
+                yield result, [(ref, index) for ref, count in bundles for index in range(count)]
         finally:
             shared.clear()  # Ray Data holds the function in a cycle, until some later collection
 
     @property
     def load(self) -> Callable[[list[Any]], list[Rows]]:
-        return load_blocks
+        return _load_bundled
 
     def shared(self, value: T) -> Callable[[], T]:
         return partial(_fetched, ray.put(value))
@@ -163,8 +166,23 @@ def _listed(calls: list[Callable[[], Any]], number: int) -> Iterator[Any]:
     try:
         result, blocks = calls[number]()()
     except Exception as error:
-        result, blocks = as_feed_error(error), []
-    yield from (result, *blocks)
+        yield as_feed_error(error)
+        return
+    bundles: list[list[Rows]] = []
+    nbytes = 0
+    for block in blocks:
+        if not bundles or nbytes + block.nbytes > BUNDLE_BYTES:
+            bundles.append([])
+            nbytes = 0
+        bundles[-1].append(block)
+        nbytes += block.nbytes
+    yield from ((result, list(map(len, bundles))), *bundles)
+
+
+def _load_bundled(blocks: list[tuple[Any, int]]) -> list[Rows]:
+    refs = list(dict.fromkeys(ref for ref, _ in blocks))
+    bundles: dict[Any, Any] = dict(zip(refs, load_blocks(refs), strict=True))
+    return [bundles[ref][index] for ref, index in blocks]
 
 
 def _headers_and_blocks(work: Work, pool: Pool) -> Iterator[Any]:
