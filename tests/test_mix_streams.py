@@ -308,6 +308,39 @@ def test_steps_run_across_the_end_of_an_epoch_and_resume():
         assert before + rest(feed, state) == whole
 
 
+def test_bucketed_batches_of_a_mix_resume():
+    parts = {name: corpus(name, 300).shuffle() for name in ("web", "code")}
+    mixed = feeds.mix(parts, weights={"web": 1, "code": 9}, by="tokens")
+    feed = mixed.batch(max_tokens=900, bucket="tokens")
+    before, state = state_after(feed, 5)
+    assert before + rest(feed, state) == state_after(feed, None)[0]
+
+
+def test_an_error_in_a_feed_comes_at_one_step_on_every_rank():
+    def fails_late(columns):
+        if columns["id"].max() > 7000:
+            raise ValueError("too large")
+        return columns
+
+    feed = feeds.mix({"a": ids(0, 9000).map(fails_late), "b": ids(0, 9000)}).batch(500)
+    states = []
+    for loader in local_ranks(feed, 2):
+        with pytest.raises(feeds.FeedError, match="too large"):
+            batches(loader)
+        states.append(loader.state_dict())
+    assert states[0] == states[1]
+    assert states[0]["row"] > 0
+
+
+def test_a_mix_is_fitted_and_written(tmp_path):
+    parts = {"a": ids(0, 9000).filter(lambda c: c["id"] % 3 > 0), "b": ids(0, 70).shuffle()}
+    feed = feeds.mix(parts, weights={"a": 2, "b": 1}).select("id")
+    feed.write_tiledb(tmp_path / "out", local=True)
+    assert rows(feeds.read_tiledb(tmp_path / "out"), "id") == rows(feed, "id")
+    scaled = rows(feed.map(feed.fit_scaler("id", local=True)), "id")
+    assert (np.mean(scaled), np.std(scaled)) == pytest.approx((0, 1), abs=1e-3)
+
+
 def test_on_ray_a_mix_gives_the_same_steps_and_takes_new_weights(ray_cluster):
     def steps(**options):
         found, state = [], None

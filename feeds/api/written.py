@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from feeds.core.versions import release
 from feeds.recipe.identity import Identity
-from feeds.recipe.recipe import Mix, Recipe
+from feeds.recipe.recipe import Recipe
 
 
 def deciding_lines(recipe: Recipe) -> list[str]:
@@ -15,12 +15,9 @@ def deciding_lines(recipe: Recipe) -> list[str]:
 
 def _calls(recipe: Recipe) -> Iterator[str]:
     source = recipe.source
-    if isinstance(source, Mix):
-        yield source.label
-        for name, part in source.parts.items():
-            yield from (f"{name}: {call}" for call in _calls(part))
-    else:
-        yield f"source({list(source.schema)}, {source.selection})"
+    yield f"source({list(source.schema)}, {source.selection})"
+    for name, part in recipe.parts.items():
+        yield from (f"{name}: {call}" for call in _calls(part))
     for stage, schema in zip(recipe.stages, recipe.schemas, strict=False):
         reads = None if schema is None else stage.spec(schema).reads
         call = stage.description + (f" on {sorted(reads)}" if reads else "")

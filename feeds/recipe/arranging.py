@@ -7,7 +7,7 @@ from typing import Any
 from feeds.core.errors import RecipeError, one_of, whole_number
 from feeds.core.schema import column_names
 from feeds.order.dealing import Batching, Tail
-from feeds.recipe.recipe import Mix, Recipe, check_batch_schema
+from feeds.recipe.recipe import Recipe, check_batch_schema
 from feeds.stages.rolling import Rolling
 from feeds.stages.shuffle import AFTER_MIX, Shuffle, size_in_bytes
 from feeds.stages.take import Take
@@ -68,23 +68,20 @@ def shuffle(recipe: Recipe, seed: int, window: int | str | None) -> Recipe:
         ordinal=sum(stage.shuffles for stage in recipe.in_order(1).stages),
     )
     shuffled = recipe.then(stage)
-    if isinstance(mix := recipe.source, Mix) and not all(p.is_shuffled for p in mix.parts.values()):
-        # Shuffling each feed reaches all over its data, and keeps the turns that they take.
-        parts = {n: p if p.is_shuffled else shuffle(p, seed, window) for n, p in mix.parts.items()}
+    if not all(part.is_shuffled for part in recipe.parts.values()):
         # Rows that a stage has made of one row still lie together, and need a shuffle of their own.
         again = recipe.then(replace(stage, ordinal=AFTER_MIX))
         kept = again if any(one.adds_rows for one in recipe.stages) else recipe
-        return replace(kept, source=replace(mix, parts=parts))
+        # Shuffling each feed reaches all over its data, and keeps the turns that they take.
+        return kept.with_each_part(lambda p: p if p.is_shuffled else shuffle(p, seed, window))
     if recipe.is_shuffled and window is not None:
         raise RecipeError(
             "Only a feed's first shuffle takes a window; a later one stays within it."
         )
-    if not isinstance(source := recipe.source, Mix) and window is not None:
-        nbytes, rows = source.manifest.nbytes.sum(), source.manifest.rows.sum()
+    if window is not None:
+        nbytes, rows = recipe.stored_bytes, recipe.stored_rows
         asked = (
-            size_in_bytes(window)
-            if isinstance(window, str)
-            else window * int(nbytes) // max(int(rows), 1)
+            size_in_bytes(window) if isinstance(window, str) else window * nbytes // max(rows, 1)
         )
         if min(asked, nbytes) > MAX_WINDOW_BYTES:
             raise RecipeError(

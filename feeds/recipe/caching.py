@@ -54,7 +54,8 @@ def deciding_values(recipe: Recipe, index: int) -> list[object]:
 
 
 def _check_source(recipe: Recipe) -> None:
-    if isinstance(source := recipe.source, Mix):
+    source = recipe.source
+    if recipe.parts:
         raise RecipeError("cache keeps a source's chunks. Call it on each feed, before mix.")
     if source.varies_by_epoch:
         raise RecipeError(

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from feeds.core.schema import Schema
 from feeds.formats.files.source import FilesSource
-from feeds.recipe.recipe import Link, Mix, Recipe
+from feeds.recipe.recipe import Link, Recipe
 from feeds.stages.base import NativeStage
 from feeds.stages.fetch import Fetch
 
@@ -27,13 +27,11 @@ def leaves_files_unread(recipe: Recipe) -> bool:
 
 def _sized(recipe: Recipe) -> Recipe:
     """With chunks as large as their files, if a stage on pools fetches those."""
-    if isinstance(source := recipe.source, Mix):
-        parts = {name: _sized(part) for name, part in source.parts.items()}
-        return replace(recipe, source=replace(source, parts=parts))
+    recipe = recipe.with_each_part(_sized)
     # With nothing to mix, windows are better small: a pass makes a task and a part of each.
     stages = recipe.pool_stages if recipe.is_shuffled else len(recipe.links)
     early = zip(recipe.stages[:stages], recipe.schemas, strict=False)
-    if isinstance(source, FilesSource) and any(_fetches(*pair) for pair in early):
+    if isinstance(source := recipe.source, FilesSource) and any(_fetches(*pair) for pair in early):
         return replace(recipe, source=source.with_contents())
     return recipe
 

@@ -83,9 +83,7 @@ def shortened(calls: list[str], budget: int) -> list[str]:
 
 def _deciding_calls(recipe: Recipe, named: set[str], *, sees_all: bool) -> list[str]:
     calls, of_part = _deciding_stages(recipe, named, sees_all=sees_all)
-    if isinstance(source := recipe.source, Mix):
-        return [source.label, *_of_parts(source, of_part), *calls]
-    return [*filter(None, [source.selection]), *calls]
+    return [*filter(None, [recipe.source.selection]), *_of_parts(recipe, of_part), *calls]
 
 
 def _deciding_stages(
@@ -135,8 +133,8 @@ def _without_added(calls: list[str]) -> list[str]:
     return [call for call in calls if not call.startswith(ADDED)]
 
 
-def _of_parts(mix: Mix, calls_of: Callable[[Recipe], list[str]]) -> Iterator[str]:
-    for name, part in mix.parts.items():
+def _of_parts(recipe: Recipe, calls_of: Callable[[Recipe], list[str]]) -> Iterator[str]:
+    for name, part in recipe.parts.items():
         for call in calls_of(part):
             yield f"{ADDED * call.startswith(ADDED)}{name}: {call.removeprefix(ADDED)}"
 
@@ -144,10 +142,10 @@ def _of_parts(mix: Mix, calls_of: Callable[[Recipe], list[str]]) -> Iterator[str
 def _calls_in_version_1(recipe: Recipe) -> list[str]:
     recipe = recipe.in_order(1)
     source, stages, batching = recipe.source, recipe.stages, recipe.batching
-    if isinstance(source, Mix):
-        calls = [source.label, *_of_parts(source, _calls_in_version_1)]
-    else:
-        calls = list(filter(None, [source.selection_in_version_1]))
+    calls = [
+        *filter(None, [source.selection_in_version_1]),
+        *_of_parts(recipe, _calls_in_version_1),
+    ]
     is_bucketed = bool(batching and batching.bucket)
     unrecorded = ("cache(", "cast(", "rename(", "select(", "stack(", "unflatten(", "with_row_ids(")
     for index, stage in enumerate(stages):

@@ -1,6 +1,6 @@
 """A source and its stages, and the rules for what may follow what."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
@@ -34,6 +34,16 @@ class Mix:
     by: str | None = None  # the column whose lengths the weights count
 
     overlap = 0  # `Recipe.shares_cells` asks the feeds
+    apart_by = "source"
+
+    def split(self, test_size: float, seed: int) -> None:
+        return None
+
+    @property
+    def selection(self) -> str:
+        return self.label
+
+    selection_in_version_1 = selection
 
     @property
     def metadata(self) -> Mapping[str, object]:
@@ -57,7 +67,7 @@ class Mix:
     def shares(self) -> list[float]:
         """Of the memory for windows. A rare feed gets enough for a fair shuffle."""
         parts = self.parts.values()
-        sizes = self.weights or [max(part.stored_rows, 1) * part.row_bytes for part in parts]
+        sizes = self.weights or [max(part.stored_bytes, 1) for part in parts]
         return [max(size / sum(sizes), 0.25 / len(sizes)) for size in sizes]
 
     def start(self, epoch: int) -> Standing:
@@ -94,10 +104,13 @@ class Recipe:
         return sum(int(source.manifest.rows.sum()) for source, _ in self.sources())
 
     @property
+    def stored_bytes(self) -> int:
+        return sum(int(source.manifest.nbytes.sum()) for source, _ in self.sources())
+
+    @property
     def row_bytes(self) -> int:
         """Of a stored row, on average."""
-        nbytes = sum(int(source.manifest.nbytes.sum()) for source, _ in self.sources())
-        return max(nbytes // max(self.stored_rows, 1), 1)
+        return max(self.stored_bytes // max(self.stored_rows, 1), 1)
 
     @property
     def stages(self) -> list[NativeStage]:
@@ -147,6 +160,12 @@ class Recipe:
         if isinstance(self.source, Mix):
             return [found for part in self.source.parts.values() for found in part.sources()]
         return [(self.source, self)]
+
+    def with_each_part(self, change: Callable[["Recipe"], "Recipe"]) -> "Recipe":
+        if not isinstance(mix := self.source, Mix):
+            return self
+        parts = {name: change(part) for name, part in mix.parts.items()}
+        return replace(self, source=replace(mix, parts=parts))
 
     def then(self, stage: NativeStage) -> "Recipe":
         self._check_order(stage)

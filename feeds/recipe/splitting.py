@@ -8,7 +8,7 @@ from typing import Any
 
 from feeds.core.errors import RecipeError, flag, whole_number
 from feeds.core.schema import column_names
-from feeds.recipe.recipe import Mix, Recipe
+from feeds.recipe.recipe import Recipe
 from feeds.stages.base import NativeStage
 from feeds.stages.rolling import Rolling, WindowSide
 from feeds.stages.split import GroupSplit, LastRowsSplit, RandomSplit, ValueSplit
@@ -129,9 +129,7 @@ def _split_windows(
 def _split_source(recipe: Recipe, size: float, seed: int) -> tuple[Recipe, Recipe]:
     """Only a source knows which of its overlapping rows share cells."""
     is_row_wise = all(stage.rows in ("same", "fewer", "shuffled") for stage in recipe.stages)
-    if isinstance(source := recipe.source, Mix) or not is_row_wise:
-        raise _leak()
-    if (sources := source.split(size, seed)) is None:
+    if not is_row_wise or (sources := recipe.source.split(size, seed)) is None:
         raise _leak()
     train, test = (reduce(Recipe.then, recipe.stages, Recipe(side)) for side in sources)
     ends: dict[str, Any] = {name: getattr(recipe, name) for name in ("batching", "epochs", "steps")}
@@ -142,9 +140,8 @@ def _leaks_across(recipe: Recipe, by: str) -> bool:
     """Whether rows with different values of `by` can share stored cells."""
     if any(isinstance(s, Rolling) and s.overlap and by not in s.by for s in recipe.stages):
         return True
-    if isinstance(source := recipe.source, Mix):
-        return by != "source" and any(_leaks_across(part, by) for part in source.parts.values())
-    return bool(source.overlap) and by != source.apart_by
+    parts = (_leaks_across(part, by) for part in recipe.parts.values())
+    return by != recipe.source.apart_by and (bool(recipe.source.overlap) or any(parts))
 
 
 def _gap(recipe: Recipe, gap: int) -> int:
