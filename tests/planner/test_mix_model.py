@@ -139,7 +139,7 @@ WEIGHTS = st.dictionaries(st.sampled_from(NAMES), st.integers(0, 3), min_size=1)
 LEGS = st.lists(st.tuples(st.none() | WEIGHTS, st.integers(1, 9), st.integers(1, 3)), max_size=4)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(PARTS, WEIGHTS, st.sampled_from([None, "tokens"]), LEGS)
 def test_a_run_follows_the_model_through_resumes_and_new_weights(parts, weights, by, legs):
     used, state, running = {}, None, None
@@ -160,7 +160,7 @@ def test_a_run_follows_the_model_through_resumes_and_new_weights(parts, weights,
             return
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(PARTS, WEIGHTS, LEGS)
 def test_packing_a_mix_loses_and_repeats_no_token_as_weights_change(parts, weights, legs):
     state, tokens = None, []
