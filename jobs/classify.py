@@ -67,7 +67,7 @@ def train_loop(config: dict[str, Any]) -> None:
             optimizer.step()
             monitor.step(scores)
             # An epoch's last step waits for its validation.
-            if monitor.steps % args.checkpoint_every == 0 and loader.epoch == epoch:
+            if loader.epoch == epoch and monitor.is_checkpoint_due(args.checkpoint_every):
                 with monitor.paused() as metrics:
                     feeds.train.checkpoint(metrics, **things)
         model.eval()

@@ -199,7 +199,7 @@ def fit(
                 monitor.step(scores)
                 if loader.epoch != epoch:
                     break  # a feed with `repeat` would run on
-                if monitor.steps % args.checkpoint_every == 0:
+                if monitor.is_checkpoint_due(args.checkpoint_every):
                     checkpoint()
             wrapped.eval()
             with torch.no_grad():

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import ray.train
+import ray.train.collective
 import ray.train.torch
 import torch
 import torch.distributed as dist
@@ -16,6 +17,7 @@ import feeds
 from progress import Progress
 
 SIMULATED_LABEL = "feeds/simulated"
+ASKING_S = 1.0  # between questions about preemption; a spot machine gives about 30 s of notice
 
 Scores = Mapping[str, torch.Tensor]  # not reduced: a value for each row, token or pixel
 
@@ -63,6 +65,7 @@ class Monitor:
         self._progress = progress if dist.get_rank() == 0 else None
         self._metrics: dict[str, Any] = {"step": 0, "epoch_step": 0}
         self._means, self._pace = _Means(), _Pace(loader)
+        self._preemption = _Preemption()
         self._title = ""
         self._steps_in_epoch: int | None = None
 
@@ -93,6 +96,12 @@ class Monitor:
         self._metrics["step"] += 1
         self._metrics["epoch_step"] += 1
         self._show(now=False)
+
+    def is_checkpoint_due(self, every: int) -> bool:
+        """Every so many steps, and when a worker's node is about to go. Every rank calls it."""
+        if is_warned := self._preemption.is_new():
+            self._say(f"A node is being preempted. Saving a checkpoint after step {self.steps:,}")
+        return is_warned or self.steps % every == 0
 
     def end_epoch(self, validation: Iterable[Scores]) -> None:
         self._show(now=True)
@@ -135,6 +144,28 @@ def summary(metrics: Mapping[str, Any]) -> str:
         f"{metrics['wait_share']:.1%} of the time spent waiting for data "
         f"(after {metrics['first_batch_seconds']:.1f} s for the first batch)"
     )
+
+
+class _Preemption:
+    """Asking Ray Train is a barrier, so all ranks ask after the same steps: about once a second."""
+
+    def __init__(self) -> None:
+        self._nodes: set[str] = set()
+        self._steps_apart = self._steps_left = 1
+        self._asked_at = time.monotonic()
+
+    def is_new(self) -> bool:
+        self._steps_left -= 1
+        if self._steps_left:
+            return False
+        notice = ray.train.get_preemption_info()
+        fitting = int(self._steps_apart * ASKING_S / (time.monotonic() - self._asked_at))
+        own = max(min(fitting, 2 * self._steps_apart), 1)
+        self._steps_apart = self._steps_left = ray.train.collective.broadcast_from_rank_zero(own)
+        self._asked_at = time.monotonic()
+        new = set(notice.preempted_node_ids if notice else ()) - self._nodes
+        self._nodes |= new
+        return bool(new)
 
 
 class _Means:
