@@ -63,8 +63,11 @@ class Device(Protocol):
         With `reuse`, the next few calls for the same array give the same tensor.
         """
 
-    def can_reuse(self, values: Array) -> bool:
-        """Whether it has the array, or room for it."""
+    def should_keep(self, values: Array, needed_bytes: int) -> bool:
+        """Whether to upload the whole array with `reuse`, and not just the part that is needed."""
+
+    def spans(self, cells: Any, size: int, starts: Array) -> Any:
+        """A new tensor whose row i is `cells[starts[i] : starts[i] + size]`."""
 
     def view(self, tensor: Any, dtype: str) -> Any:
         """Undoes the change of type of `upload_bits`."""
@@ -234,6 +237,12 @@ class Dense(Column):
 def _field(dtype: np.dtype, shape: tuple[int, ...], time: Any) -> Field:
     """Every join and stage asks each column for it."""
     return Field(dtype.name, shape, logical=time)
+
+
+def as_bits(values: Array) -> Array:
+    """As `Device.upload_bits` takes them."""
+    is_unsigned = values.dtype.kind == "u" and values.itemsize > 1
+    return values.view(f"i{values.itemsize}") if is_unsigned else values
 
 
 def scatter_rows(out: Array, destinations: Array, values: Array) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense, Device, Index, Runs
+from feeds.columns.base import Column, Dense, Device, Index, Runs, as_bits
 from feeds.columns.derived import AsType, Derived, widened
 from feeds.columns.nullable import Nullable
 from feeds.columns.ragged import Ragged
@@ -47,14 +47,11 @@ class Frame:
         picked: Array = masks[lengths if self.pads_left else width - lengths]
         return picked.view(bool).reshape(len(lengths), width)
 
-    def places(self, lengths: Array, device: Device) -> tuple[Any, Any]:
-        """On the device, (rows, width) each: a cell's place in its own row, and the mask."""
-        width, ends = self.width_of(lengths), device.upload(lengths)[:, None]
-        places = device.arange(width)[None, :]
+    def mask_on_device(self, lengths: Array, device: Device) -> Any:
+        places = device.arange(width := self.width_of(lengths))
         if self.pads_left:
-            places = places + (ends - width)
-            return places, places >= 0
-        return places, places < ends
+            return places >= device.upload(width - lengths)[:, None]
+        return places < device.upload(lengths)[:, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,11 +110,19 @@ class Padded(Column):
         if (late := self._cast_last()) is not None:
             return late.on_device(device)
         cells, lengths = self.rows.flat().array(), self.rows.lengths()
-        padding = np.full((1, *cells.shape[1:]), self.fill)
-        source = device.upload_bits(np.concatenate([cells, padding]))
-        places, mask = self.frame.places(lengths, device)
-        places = places + device.upload(offsets_of(lengths)[:-1])[:, None]
-        return device.view(source[places.masked_fill_(~mask, len(cells))], cells.dtype.name)
+        # A row is the full width of cells from its first on, or up to its last; then it is masked.
+        width, offsets = self.frame.width_of(lengths), offsets_of(lengths)
+        margin = np.zeros((width, *cells.shape[1:]), cells.dtype)
+        parts, starts = (
+            ([margin, cells], offsets[1:])
+            if self.frame.pads_left
+            else ([cells, margin], offsets[:-1])
+        )
+        out = device.spans(device.upload_bits(np.concatenate(parts)), width, starts)
+        is_padding = self.frame.mask_on_device(lengths, device).logical_not_()
+        fill = as_bits(np.array(self.fill, cells.dtype))
+        out.masked_fill_(is_padding.view(*is_padding.shape, *[1] * (cells.ndim - 1)), fill.item())
+        return device.view(out, cells.dtype.name)
 
     def map_cells(self, change: Callable[[Column], Column]) -> "Padded":
         fill = change(Dense(np.array([self.fill]))).array()[0]
@@ -205,7 +210,7 @@ class Mask(Column):
         return Runs(np.repeat([not pads_left, pads_left], width), starts, width)
 
     def on_device(self, device: Device) -> Any:
-        return self.frame.places(self.sizes, device)[1]
+        return self.frame.mask_on_device(self.sizes, device)
 
     def map_cells(self, change: Callable[[Column], Column]) -> Column:
         changed = change(Dense(np.array([False, True]))).array()

@@ -94,7 +94,8 @@ class Pieces(Column):
     def on_device(self, device: Device) -> Any:
         if isinstance(self.cells, Nullable) or not self.expanded_bytes:
             return super().on_device(device)
-        used = self if (reuse := device.can_reuse(self.cells.values)) else self.compact()
+        reuse = device.should_keep(self.cells.values, self.expanded_bytes)
+        used = self if reuse else self.compact()
         values = used.cells.values
         starts, run = _runs(used.starts, used.strides, self.tail)
         runs = device.upload_bits(values, reuse=reuse).unfold(0, run, 1)[device.upload(starts)]

@@ -68,10 +68,10 @@ class Windows(Column):
     def on_device(self, device: Device) -> Any:
         if isinstance(self.series, Nullable):  # in steps that no window holds
             return super().on_device(device)
-        used = self if (reuse := device.can_reuse(self.series.array())) else self.compact()
+        reuse = device.should_keep(self.series.array(), self.expanded_bytes)
+        used = self if reuse else self.compact()
         series = device.upload_bits(used.series.array(), reuse=reuse)
-        steps = device.upload(used.starts)[:, None] + device.arange(self.size)  # (rows, size)
-        return device.view(series[steps], self.field.dtype)
+        return device.view(device.spans(series, self.size, used.starts), self.field.dtype)
 
     def map_cells(self, change: Callable[[Column], Column]) -> "Windows":
         used = self._trimmed()._without_gaps()

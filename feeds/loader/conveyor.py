@@ -25,8 +25,9 @@ class Conveyor:
         self._batches = Prefetch(started, lambda pair: pair[1], cutting.stop)
 
     def next(self) -> Ready:
-        ready = next(self._batches)[0].result()
+        ready = self._batches.take()[0].result()
         self._handed_out.append(ready)
+        self._batches.make_room()  # only now, so that the last group is freed before another is made
         return ready
 
     def stop(self) -> None:

@@ -34,12 +34,20 @@ class Prefetch(Generic[T]):
         return self
 
     def __next__(self) -> T:
+        item = self.take()
+        self.make_room()
+        return item
+
+    def take(self) -> T:
+        """The next item, which counts as waiting until `make_room`."""
         self.asked += 1
         if (item := self._ready.get()) is None:
             self._ready.put(None)
             raise self._error or Stopped
-        self._taken.put(None)
         return item
+
+    def make_room(self) -> None:
+        self._taken.put(None)
 
     def close(self, timeout: float) -> None:
         self._stop.set()

@@ -1,7 +1,7 @@
 """The route that a GPU takes, run on the CPU; and on CUDA, where there is one."""
 
+import threading
 import time
-import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ import torch
 import feeds
 from feeds.loader import loader as loaders
 from feeds.loader.devices import Accelerator
+from tests.device_memory import usage_of
 from tests.reading import batches
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -28,6 +29,10 @@ FEEDS = {
     "windows": lambda: table.rolling(["a", "on"], 5, horizon=2).cast({"a": "int64"}),
     "padded": lambda: table.pad("tokens", 8).shift("tokens"),
     "unsigned mask": lambda: table.pad("tokens", 8).cast({"tokens_mask": "uint16"}).shift("tokens"),
+    "padded left": lambda: table.pad("tokens", 6, side="left", truncate="left", value=65_000),
+    "padded vectors": lambda: feeds.from_columns(
+        {"x": [np.full((n % 4, 2), n, np.float32) for n in range(200)]}
+    ).pad("x", value=-1.5),
     "padded to the batch": lambda: table.pad("tokens").cast({"tokens": "int64"}),
 }
 
@@ -92,22 +97,6 @@ def test_prefetch_bytes_bounds_what_waits_on_the_device(monkeypatch, cap, rows, 
 @pytest.mark.parametrize("cap", [400_000, 8_000_000])
 @pytest.mark.parametrize("cut", ["rolling", "slide"])
 def test_the_cells_of_windows_are_bounded_too_and_freed_by_close(monkeypatch, cut, cap):
-    alive, peaks = {}, []
-
-    def noted(tensor):
-        if id(storage := tensor.untyped_storage()) not in alive:
-            alive[id(storage)] = storage.nbytes()
-            weakref.finalize(storage, alive.pop, id(storage))
-        peaks.append(sum(alive.copy().values()))
-        return tensor
-
-    class Watched(Accelerator):
-        def upload(self, values):
-            return noted(super().upload(values))
-
-        def tensor(self, column):
-            return noted(super().tensor(column))
-
     values = rng.random((100_000, 8), np.float32)
     if cut == "rolling":
         feed = feeds.from_columns({"x": values}).rolling("x", 32, stride=8)
@@ -115,12 +104,72 @@ def test_the_cells_of_windows_are_bounded_too_and_freed_by_close(monkeypatch, cu
         feed = feeds.from_columns({"x": values.reshape(10, -1)})
         feed = feed.slide("x", feeds.SlidingWindow(256, stride=64))
     feed = feed.shuffle().batch(32)
+    used = usage_of(feed.loader(local=True, prefetch_bytes=cap))
+    assert used.peak <= 2 * (cap + used.batch)
+    assert used.held == 0
     expected = [batch["x"].sum().item() for batch in feed.loader(local=True)]
-    monkeypatch.setattr(loaders, "target_for", Watched)
+    monkeypatch.setattr(loaders, "target_for", Accelerator)
     with feed.loader(local=True, prefetch_bytes=cap) as loader:
         assert [batch["x"].sum().item() for batch in loader] == expected
-    assert max(peaks) <= 2 * (cap + 32 * 1024)
-    assert not alive
+
+
+@pytest.mark.parametrize("name", ["padded", "windows"])
+def test_expanding_narrow_cells_takes_little_room_beside_the_batch(name):
+    cells = feeds.from_columns({"x": np.ones(5000, np.uint8), "ids": [np.ones(9, np.int16)] * 5000})
+    feed = (
+        cells.select("ids").pad("ids", 200)
+        if name == "padded"
+        else cells.select("x").rolling("x", 600)
+    )
+    used = usage_of(feed.batch(1000).loader(local=True, prefetch_bytes=600_000))
+    assert used.batch == 600_000
+    assert used.peak <= 2 * (600_000 + used.batch)
+
+
+def test_a_rank_does_not_upload_the_cells_of_its_nodes_other_ranks():
+    raster = feeds.from_columns({"x": np.ones((4, 256, 256), np.float32)})
+    feed = raster.slide("x", feeds.SlidingWindow((16, 16))).shuffle().batch(8)
+    used = usage_of(feed.shards(8, ranks_per_node=8, local=True)[0])
+    assert used.uploaded < 4 * 256 * 256 * 4 / 2  # it has read an epoch or two ahead
+
+
+@needs_cuda
+def test_a_graph_can_be_captured_while_the_loader_works():
+    """The loader's thread is held back until the capture has begun, and must then allocate."""
+    capturing = threading.Event()
+
+    def held(columns):
+        if columns["id"][0] >= 1024:
+            assert capturing.wait(60)
+        return columns
+
+    ids = np.arange(4096)
+    rows = feeds.from_columns({"id": ids, "x": np.ones((4096, 4096), np.float32)})
+    feed = rows.map(held, batch_size=64).batch(64)
+    with feed.loader(device="cuda", local=True) as loader:
+        steps = iter(loader)
+        static, graph = next(steps)["id"].clone(), torch.cuda.CUDAGraph()
+        found = [static * 2]
+        with torch.cuda.graph(graph):
+            before = torch.cuda.memory_allocated()
+            capturing.set()
+            time.sleep(2)
+            grown = torch.cuda.memory_allocated() - before
+            doubled = static * 2
+        for batch in steps:
+            static.copy_(batch["id"])
+            graph.replay()
+            found.append(doubled.clone())
+    assert grown > 0
+    assert torch.cat(found).tolist() == (2 * ids).tolist()
+
+
+@needs_cuda
+def test_close_gives_all_gpu_memory_back():
+    before = torch.cuda.memory_allocated()
+    with FEEDS["windows"]().shuffle().batch(32).loader(device="cuda", local=True) as loader:
+        next(iter(loader))
+    assert torch.cuda.memory_allocated() == before
 
 
 @needs_cuda
