@@ -27,7 +27,7 @@ class Conveyor:
     def next(self) -> Ready:
         ready = self._batches.take()[0].result()
         self._handed_out.append(ready)
-        self._batches.make_room()  # only now, so that the last group is freed before another is made
+        self._batches.make_room()  # only now, so that a used group goes before another is made
         return ready
 
     def stop(self) -> None:

@@ -1,4 +1,4 @@
-"""A job on a Ray of its own, whose GPU node gets the signal that a spot machine's shutdown sends."""
+"""A job on a Ray of its own, whose GPU node gets SIGTERM, as a spot machine's pod does."""
 
 import contextlib
 import os
