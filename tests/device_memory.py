@@ -45,7 +45,7 @@ def usage_of(loader: loaders.Loader) -> Usage:
     class Watched(Accelerator):
         @contextlib.contextmanager
         def making(self):  # type: ignore[no-untyped-def]
-            with Noting(), super().making() as events:
+            with Noting(), super().making() as events:  # type: ignore[no-untyped-call]
                 yield events
 
         def upload(self, values):  # type: ignore[no-untyped-def]
