@@ -109,11 +109,11 @@ def cost(feed: feeds.Feed, ranks: int, dealers: int, hosts: list[Any], windows: 
     )
     names = [name, *(f"{name}-{number}" for number in range(1, dealers))]
     started = [find_or_start(one, delivery, number) for number, one in enumerate(names)]
-    each = ranks // len(hosts)
+    each, shared = ranks // len(hosts), ray.put(delivery)
     actor: Any = ray.remote(Node)
     nodes = [
         actor.options(num_cpus=0, scheduling_strategy=host).remote(
-            delivery, name, range(n * each, (n + 1) * each), dealers
+            shared, name, range(n * each, (n + 1) * each), dealers
         )
         for n, host in enumerate(hosts)
     ]

@@ -34,25 +34,27 @@ class CustomSource(ListedSource):
                 f"{fingerprint!r:.80}."
             )
         listed: object = source.chunks()
-        self._chunks = [
+        chunks = [
             _checked(chunk, name)
             for chunk in (listed if isinstance(listed, Iterable) else [listed])
         ]
-        self._chunks = [chunk for chunk in self._chunks if chunk.rows != 0]
+        chunks = [chunk for chunk in chunks if chunk.rows != 0]
+        # Plain lists, as every rank unpickles them, and a million named tuples would take seconds.
+        self._keys, self._declared_rows = [c.key for c in chunks], [c.rows for c in chunks]
         # Windows are sized by rows, so chunks without a count get a guess that never changes.
         row_bytes = sum(fixed_bytes(field) or GUESSED_ROW_BYTES for field in self.schema.values())
-        rows = [chunk.rows or max(chunk.nbytes // row_bytes, 1) for chunk in self._chunks]
-        exact = all(chunk.rows for chunk in self._chunks)
+        rows = [chunk.rows or max(chunk.nbytes // row_bytes, 1) for chunk in chunks]
+        exact = all(chunk.rows for chunk in chunks)
         self.manifest = Manifest(
             rows=np.array(rows, np.int64),
-            nbytes=np.array([chunk.nbytes for chunk in self._chunks], np.int64),
+            nbytes=np.array([chunk.nbytes for chunk in chunks], np.int64),
             identity=hashlib.sha256(json.dumps([fingerprint, rows]).encode()).hexdigest()[:24],
             summary=f"{len(rows):,} chunks" + (f", {sum(rows):,} rows" if exact else ""),
             exact=exact,
         )
 
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
-        chunks = [self._chunks[span.chunk] for span in spans]
+        chunks = [Chunk(self._keys[s.chunk], self._declared_rows[s.chunk], 0) for s in spans]
         return partial(_read, self._source, chunks, self.schema, list(columns))
 
 
