@@ -344,12 +344,17 @@ def test_a_mix_is_fitted_and_written(tmp_path):
 def test_on_ray_a_mix_gives_the_same_steps_and_takes_new_weights(ray_cluster):
     def steps(**options):
         found, state = [], None
-        for weights in ({"web": 1, "books": 5, "code": 1}, {"books": 5, "math": 1}):
-            with by_tokens(weights).batch(64).loader(**options) as loader:
-                if state:
-                    loader.load_state_dict(state)
-                found += [step.tolist() for step in tokens_in([loader], 60)]
-                state = loader.state_dict()
+        for ranks, weights in [
+            (1, {"web": 1, "books": 5, "code": 1}),
+            (2, {"books": 5, "math": 1}),
+        ]:
+            loaders = by_tokens(weights).batch(global_size=64).shards(ranks, **options)
+            for loader in loaders if state else ():
+                loader.load_state_dict(state)
+            found += [sorted(step.tolist()) for step in tokens_in(loaders, 60)]
+            state = loaders[-1].state_dict()
+            for loader in loaders:
+                loader.close()
         return found, state
 
     assert steps() == steps(local=True)
