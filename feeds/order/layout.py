@@ -104,9 +104,12 @@ class Sizes:
         return max(max(self.chunks // max(windows, 1), 1) * self.total_rows // self.chunks, 1)
 
 
-def ordered_layout(sizes: Sizes) -> Layout:
-    spread = max(sizes.total_rows // PARALLEL_POOLS, MIN_PARALLEL_ROWS)
-    rows = max(min(sizes.part_of(sizes.growth * ORDERED_BYTES) // sizes.row_bytes, spread), 1)
+def ordered_layout(sizes: Sizes, *, is_costly: bool) -> Layout:
+    """A task that only reads is over in a moment, so it gets more, to be worth its scheduling."""
+    is_quick = not is_costly and sizes.total_bytes > 2 * POOL_BYTES
+    most, pools = (POOL_BYTES, 4) if is_quick else (ORDERED_BYTES, PARALLEL_POOLS)
+    spread = max(sizes.total_rows // pools, MIN_PARALLEL_ROWS)
+    rows = max(min(sizes.part_of(sizes.growth * most) // sizes.row_bytes, spread), 1)
     return _layout(sizes, rows, 1, rows if sizes.has_huge_chunk() else 0)
 
 

@@ -238,7 +238,7 @@ class Recipe:
             return layout.mixed_layout(parts, self.stored_rows, widest)
         sizes = Sizes(source.manifest.rows, source.manifest.nbytes, widest, share)
         if (shuffle := self.shuffle) is None:
-            return layout.ordered_layout(sizes)
+            return layout.ordered_layout(sizes, is_costly=any(s.is_costly for s in self.stages))
         early = self.links[: self.pool_stages]
         if isinstance(shuffle.window, int):
             window = shuffle.window

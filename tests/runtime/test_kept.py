@@ -42,9 +42,10 @@ def test_a_rank_that_falls_far_behind_is_cut_loose():
     assert kept.is_to_come(key(10))
 
 
-def test_a_node_is_dealt_the_blocks_of_its_run_and_their_neighbours():
+def test_a_node_is_dealt_the_blocks_of_its_run_and_their_neighbours(monkeypatch):
     pools = np.array([[800, 0, 800]] * 4)
     header = Header(key=key(0), next_key=key(1), rows=3200, pools=pools, blocks=32)
+    monkeypatch.setattr("feeds.runtime.ray.kept.address_of", lambda block: (block,))
     kept, seating = Kept(Round(header, range(32))), Seating(256, 8)
     assert [list(kept.dealt_to(rank, seating)[1]) for rank in (0, 83, 255)] == [
         [0, 1],

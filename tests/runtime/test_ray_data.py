@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import ray
 
+from feeds.runtime.ray import ray_data
 from feeds.runtime.ray.packing import pack, unpack
 from feeds.runtime.ray.ray_data import Execution
 
@@ -68,3 +69,25 @@ def test_runs_make_no_resource_requests_but_other_datasets_do(ray_cluster):
     execution.close()
     _, _, executor = ray.data.range(1)._execute_to_iterator()
     assert type(executor._cluster_autoscaler).__name__ == "RateBasedClusterAutoscaler"
+
+
+def test_an_address_fetches_an_object_but_does_not_keep_it(ray_cluster):
+    @ray.remote(num_cpus=0)
+    class Owner:
+        def make(self):
+            self.refs = [ray.put(bytes([n]) * 2**20) for n in range(2)]
+            return [ray_data.address_of(ref) for ref in self.refs]
+
+        def drop(self):
+            self.refs = []
+
+    owner = Owner.remote()
+    early, late = map(ray_data.ref_at, ray.get(owner.make.remote()))
+    assert ray.get(early) == bytes(2**20)
+    ray.get(owner.drop.remote())
+    deadline = time.monotonic() + 30
+    with pytest.raises(ray.exceptions.ObjectLostError):  # noqa: PT012
+        while time.monotonic() < deadline:  # Ray frees it in the background
+            assert ray.wait([late], timeout=20)[0]
+            assert ray.get(late) == b"\1" * 2**20
+            time.sleep(0.2)

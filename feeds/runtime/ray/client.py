@@ -95,13 +95,21 @@ class DealerClient(Server):
         if others := [number for number in numbers if number not in dealt]:
             more = link.call(lambda d: d.blocks.remote(request.form, request.key, others), stop)
             dealt.update(zip(others, more, strict=True))
-        refs = [dealt[number] for number in numbers]
+        refs = [_as_ref(dealt[number]) for number in numbers]
         on_wait = partial(cluster.Wait(link.delivery.timeout).check_blocks, self._needs)
         try:
             return [unpack(block) for block in link.get(refs, stop, on_wait)]
         except RayError as error:
             link.call(partial(_report_loss, refs[0].hex()), stop)
             raise Lost(str(error)) from None
+
+
+def _as_ref(dealt: Any) -> Any:
+    if not isinstance(dealt, tuple):
+        return dealt
+    from feeds.runtime.ray.ray_data import ref_at  # loads Ray Data, which one node can do without
+
+    return ref_at(dealt)
 
 
 def _report_loss(block: str, dealer: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from feeds.order.dealing import Seating
+from feeds.runtime.ray.ray_data import address_of
 from feeds.runtime.ray.requests import Dealt
 from feeds.tasks.rounds import Key, Round
 
@@ -28,7 +29,10 @@ class Kept:
             if header.pools is not None and not header.ends_epoch:
                 own = header.blocks_between(first / seating.ranks, stop / seating.ranks)
                 numbers = numbers[max(own.start - 1, 0) : own.stop + 1]
-            self._dealt[first] = (self._header, {number: blocks[number] for number in numbers})
+            # On several nodes, the dealer keeps merged rounds until the ranks are well past them.
+            is_kept = header.pools is not None and seating.nodes > 1
+            dealt = {n: address_of(blocks[n]) if is_kept else blocks[n] for n in numbers}
+            self._dealt[first] = (self._header, dealt)
         return self._dealt[first]
 
     @cached_property

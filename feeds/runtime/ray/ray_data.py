@@ -11,6 +11,7 @@ and test_closing.py hold each assumption:
 - A run that makes no resource requests of its own leaves scaling to its waiting tasks.
 - A run that ends early cancels its tasks, and waits for none.
 - A task can tell how often it has been tried.
+- An object can be fetched by its address, without its owner's knowledge, for as long as it lives.
 
 It changes only executors of its own. `tune_for_dealer` goes further, and feeds works without it.
 """
@@ -27,6 +28,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 import ray.data
+from ray._private.serialization import _object_ref_deserializer
 from ray.data import DataContext, ExecutionResources
 from ray.data._internal.cluster_autoscaler import ClusterAutoscaler
 from ray.data._internal.execution import streaming_executor, streaming_executor_state
@@ -124,7 +126,7 @@ class Execution:
         try:
             while not failure and self._admits(first, None):
                 # Short at first, for a quick first batch.
-                size = max(min(3 * first + MIN_RUN_ITEMS, MAX_RUN_ITEMS), self._allowed - first)
+                size = max(min(first + MIN_RUN_ITEMS, MAX_RUN_ITEMS), self._allowed - first)
                 blocks, failure = _next_blocks(self._items, max(size, self.least_run))
                 if not blocks:
                     break
@@ -206,6 +208,19 @@ def end_all_tasks(timeout: float) -> None:
         ray.wait(running, num_returns=len(running), timeout=timeout, fetch_local=False)
 
 
+def address_of(ref: Any) -> tuple[bytes, ...]:
+    """For `ref_at`. An owner tracks each process that gets a reference, but none that gets this."""
+    worker: Any = ray._private.worker.global_worker
+    _, owner, status = worker.core_worker.serialize_object_ref(ref)
+    return ref.binary(), owner, status
+
+
+def ref_at(address: tuple[bytes, ...]) -> Any:
+    """It does not keep the object. Once the owner has let that go, `ray.get` raises."""
+    binary, owner, status = address
+    return _object_ref_deserializer(binary, "", owner, status, None)
+
+
 def _note_cancelled(tasks: list[Any]) -> list[Any]:
     """All the cancelled tasks that have not ended. It forgets the others."""
     with _lock:
@@ -267,6 +282,12 @@ class Executor(streaming_executor.StreamingExecutor):
 
     def _consumer_idling(self) -> bool:
         return False
+
+    def _report_current_usage(self) -> None:
+        return None
+
+    def _refresh_progress_manager(self, topology: Any) -> None:
+        return None
 
     def release_function(self) -> None:
         """After the run. Its operators are a cycle, which would pin the function's references."""

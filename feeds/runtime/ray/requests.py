@@ -44,7 +44,7 @@ class Request(NamedTuple):
 
 
 # A header, pickled once for all ranks, and references to the blocks that the rank is likely to
-# need. Ray takes longer to send a class of ours than a tuple.
+# need, or their addresses. Ray takes longer to send a class of ours than a tuple.
 Dealt = tuple[bytes, dict[int, Any]]
 
 
