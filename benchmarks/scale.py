@@ -147,10 +147,10 @@ def report(label: str, ranks: int, found: Cost) -> None:
     )
 
 
-def references(feed: feeds.Feed, ranks: int) -> float:
-    """About how many a rank is given for a window: its node's blocks, and one on each side."""
-    seating, pools = Seating(ranks, RANKS_PER_NODE), feed._recipe.default_layout().pools
-    return seating.stripes(pools) * pools / seating.nodes + 2
+def blocks(feed: feeds.Feed, ranks: int) -> int:
+    """Those of a window."""
+    pools = feed._recipe.default_layout().pools
+    return Seating(ranks, RANKS_PER_NODE).stripes(pools) * pools
 
 
 def on_simulated_nodes(feed: feeds.Feed, nodes: int, windows: int) -> Cost:
@@ -190,11 +190,10 @@ def main() -> None:
         report(f"{few} ranks in {PROCESSES} processes:", few, together)
     apart = on_simulated_nodes(feed, args.nodes, args.windows)
     report(f"{few} ranks in processes of their own, on {args.nodes} nodes:", few, apart)
-    # A dealer tracks each process that holds a reference, which shared processes hide.
-    each = max(apart.seconds - together.seconds, 0) / (few - PROCESSES) / references(feed, few)
-    more = each * (ranks - PROCESSES) * references(feed, ranks)
+    # One machine hides what it costs a dealer that other nodes pull blocks. Each is pulled once.
+    more = max(apart.seconds - together.seconds, 0) * blocks(feed, ranks) / blocks(feed, few)
     for found in measured:
-        label = f"Derived: {ranks} ranks in processes of their own, {found.dealers} dealer(s):"
+        label = f"Derived: {ranks} ranks on nodes of their own, {found.dealers} dealer(s):"
         report(label, ranks, replace(found, seconds=found.seconds + more))
 
 

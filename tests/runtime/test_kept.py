@@ -52,3 +52,14 @@ def test_a_node_is_dealt_the_blocks_of_its_run_and_their_neighbours(monkeypatch)
         [9, 10, 11],
         [30, 31],
     ]
+
+
+def test_late_news_from_a_relay_only_moves_a_loader_on_within_its_reading():
+    kept = KeptRounds(key(0))
+    kept.ask(0, key(0), key(5))
+    kept.ask(1, key(0), key(2))
+    for member, origin, reached in [(1, 0, 1), (1, 3, 4), (1, 0, 6), (2, 0, 4)]:
+        kept.move_on(member, key(origin), key(reached))
+    assert kept.places == {0: (key(0), key(5)), 1: (key(0), key(2))}
+    kept.move_on(1, key(0), key(4))
+    assert kept.places[1] == (key(0), key(4))

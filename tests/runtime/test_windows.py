@@ -13,7 +13,7 @@ import ray
 import feeds
 from feeds.runtime.ray.ray_data import MAX_TASK_RETRIES
 from tests.reading import local_ranks, plain, rows, steps, write_parts
-from tests.runtime.watching import MB, eventually, store, unreclaimable_bytes
+from tests.runtime.watching import MB, dealers, eventually, store, unreclaimable_bytes
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 
@@ -112,6 +112,27 @@ def test_one_of_several_dealers_may_die(stored, is_sliced):
     seen += taken
     close(loaders)
     assert [[plain(batch["id"]) for batch in step] for step in seen] == expected
+
+
+def test_ranks_share_a_relay_and_go_on_without_it(stored):
+    feed = pooled(stored).batch(global_size=96).repeat(2)
+    expected = steps(local_ranks(feed, 8, ranks_per_node=2))
+    loaders = feed.shards(8, ranks_per_node=2, prefetch=1, pools_ahead=1)
+    for _ in range(2):  # the second time, the relays hold answers from before a jump
+        for loader in loaders:
+            loader.reset()
+        taken = zip(*loaders, strict=True)
+        seen = list(islice(taken, 35))
+    relays = [loader._running.server._relay for loader in loaders]
+    assert len({relay._actor_id for relay in relays}) == 4
+    for relay in relays:
+        assert ray.get(relay.__ray_call__.remote(lambda own: len(own._answers)))
+    ray.kill(relays[0])
+    del relay, relays
+    seen += taken
+    close(loaders)
+    assert [[plain(batch["id"]) for batch in step] for step in seen] == expected
+    assert eventually(lambda: not dealers())
 
 
 @pytest.mark.slow

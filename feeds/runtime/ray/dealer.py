@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import pickle
 import time
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -72,8 +73,16 @@ class Dealer:
             )
         return self._delivery.seating
 
-    async def round(self, request: Request) -> Dealt | Waiting | FeedError:
-        """A round's header and references, or why there are none yet."""
+    async def round(
+        self, request: Request, relayed: Sequence[tuple[int, Any, Any]] = ()
+    ) -> Dealt | Waiting | FeedError:
+        """A round's header and references, or why there are none yet.
+
+        `relayed` has the member, origin and key of earlier requests, which a relay has answered.
+        """
+        for member, origin, reached in relayed:
+            for known in self._reads.values():
+                known.kept.move_on(member, Key(*origin), Key(*reached))
         self._last_call, form, key = time.monotonic(), _form(request.form), request.key
         if form.seating != self._delivery.seating:  # they would not agree on who gets which rows
             return FeedError(

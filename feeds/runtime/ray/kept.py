@@ -63,6 +63,12 @@ class KeptRounds:
         self._asked[key] += 1
         self.lead = max(self.lead, key)
 
+    def move_on(self, member: int, origin: Key, key: Key) -> None:
+        """For late news of a request, which says nothing if the loader has asked again since."""
+        place = self.places.get(member)
+        if place and place[0] == origin and place[1] < key <= self.lead:
+            self.ask(member, origin, key)
+
     def forget(self, member: int) -> None:
         if place := self.places.pop(member, None):
             self._asked[key := place[1]] -= 1

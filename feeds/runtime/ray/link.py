@@ -30,7 +30,7 @@ class DealerLink:
     def __init__(self, delivery: Delivery, name: str, member: int, number: int) -> None:
         """Starts the dealer if no other rank has. It boots in the background."""
         self.delivery, self._member, self._number = delivery, member, number
-        self._name = f"{name}-{number}" if number else name
+        self.name = f"{name}-{number}" if number else name
         self._identity = Identity(delivery.recipe)
         self._session = _session()
         self._lock = threading.Lock()
@@ -85,17 +85,17 @@ class DealerLink:
             return
         with contextlib.suppress(RayError):
             if self._leave(dealer):
-                _handles_kept.pop(self._name, None)
+                _handles_kept.pop(self.name, None)
                 ray.kill(dealer)
             else:
-                _handles_kept[self._name] = dealer
+                _handles_kept[self.name] = dealer
 
     def find(self) -> tuple[Any, Any]:
         """The dealer, and its answer to this rank's joining."""
         with self._lock:
             self._require_ray()
             if self.dealer is None:
-                self.dealer = find_or_start(self._name, self.delivery, self._number)
+                self.dealer = find_or_start(self.name, self.delivery, self._number)
                 identity = self._identity
                 self._joined = self.dealer.join.remote(self._member, identity.data, identity.recipe)
             return self.dealer, self._joined
