@@ -70,12 +70,12 @@ class Cutting:
         for share in own:
             made += 1
             sparing.note_round()
-            header = share.header
+            ends_epoch = share.header.ends_epoch
             yield share
             del share
-            if header.ends_epoch:
+            if ends_epoch:
                 break
-        while header.pools is not None and sparing.lasts() and not stop.wait(0.005):
+        while sparing.lasts() and not stop.wait(0.005):
             if self._fetching and self._fetching.asked > made:
                 break
         yield from own

@@ -111,7 +111,7 @@ class Read:
         )
 
     async def _submit_pools(self) -> None:
-        windows, submitted = self._own_windows(), 0
+        windows, submitted, epoch = self._own_windows(), 0, self.origin.epoch
         while True:
             await self.changes.until(partial(self._may_start, submitted, False))
             try:
@@ -126,7 +126,7 @@ class Read:
             )
             self._windows.put_nowait(started)
             self.runs[0].expect(len(pools))
-            is_spared = len(pools) > 1 and window.epoch > self.origin.epoch
+            is_spared, epoch = epoch == self.origin.epoch < window.epoch, window.epoch
             for pool in pools:
                 await self.changes.until(partial(self._may_start, submitted, is_spared))
                 started.tickets.append(self.runs[0].submit([pool] if started.is_fused else pool))
