@@ -37,9 +37,9 @@ def window_of(chunks, nbytes, window=None, before=lambda feed: feed):
 @pytest.mark.parametrize(
     ("chunks", "nbytes", "window", "expected"),
     [
-        (200, 2 * MB, None, ({200}, 7)),
+        (200, 2 * MB, None, ({200}, 8)),  # an even number of pools
         (1024, 2 * MB, None, ({256}, 8)),
-        (4096, 32 << 10, None, ({2048}, 5)),  # at least 64 MiB, in pools of 500,000 rows
+        (4096, 32 << 10, None, ({2048}, 6)),  # at least 64 MiB, in pools of up to 500,000 rows
         (512, 16 * MB, None, ({128}, 32)),  # at most 2 GiB
         (131_072, 16 * MB, None, ({256}, 8)),  # 2 TiB have larger windows and pools
         (24, 200 * MB, None, ({8}, 8)),
