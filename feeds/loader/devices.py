@@ -22,7 +22,9 @@ THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 class Host:
     """Expands columns with numpy, straight into the memory that the batch keeps."""
 
-    threads = 2  # that make batches; one core cannot write memory as fast as windows expand
+    # That make batches. One core cannot write memory as fast as windows expand, and a thread often
+    # waits while another finds the rows of a merge.
+    threads = 3
 
     def tensor(self, column: Column) -> torch.Tensor:
         tensor: torch.Tensor = as_tensor(column.array(copy=True))

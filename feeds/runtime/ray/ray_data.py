@@ -18,6 +18,7 @@ It changes only executors of its own. `tune_for_dealer` goes further, and feeds 
 
 import contextlib
 import logging
+import math
 import queue
 import threading
 import weakref
@@ -44,7 +45,7 @@ from feeds.runtime.ray.packing import pack, unpack
 
 THREAD = "feeds-execution"
 DATASET = "feeds_run"
-DEALER_POLL_S = 0.03  # for finished blocks; Ray Data's default is 0.1
+DEALER_POLL_S = 0.03  # for blocks that are awaited; Ray Data's default is 0.1
 IDLE_POLL_S = 0.25
 MAX_TASK_RETRIES = 8
 MIN_RUN_ITEMS = 8
@@ -83,7 +84,7 @@ class Execution:
         self._changed = threading.Condition()
         self.items_taken = self._allowed = 0
         self.least_run = 0  # items
-        self._closed = False
+        self._closed, self._is_urgent = False, True
         self._executors: list[Any] = []
         self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
         self._runs = queue.SimpleQueue()
@@ -99,6 +100,12 @@ class Execution:
             if tickets > self._allowed:
                 self._allowed = tickets
                 self._changed.notify_all()
+
+    def set_urgent(self, is_urgent: bool) -> None:
+        """Otherwise outputs are collected seldom, as each look for them costs milliseconds."""
+        with self._changed:
+            self._is_urgent = is_urgent
+            self._changed.notify_all()
 
     def close(self) -> None:
         """Interrupts the tasks."""
@@ -116,9 +123,12 @@ class Execution:
         with self._changed:
             self._executors = [one for one in self._executors if one is not executor]
 
-    def _admits(self, ticket: int, timeout: float | None) -> bool:
+    def _admits(self, ticket: float, timeout: float | None, has_tasks: bool = False) -> bool:
+        def is_due() -> bool:
+            return self._closed or ticket < self._allowed or (has_tasks and self._is_urgent)
+
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or ticket < self._allowed, timeout)
+            self._changed.wait_for(is_due, timeout)
             return not self._closed and ticket < self._allowed
 
     def _start_runs(self) -> None:
@@ -148,7 +158,7 @@ class Execution:
             **self._options,
         )
         executor = Executor(dataset.context, dataset.get_dataset_id())
-        _gates[gate] = lambda task, timeout: self._admits(first + task, timeout)
+        _gates[gate] = lambda task, has_tasks: self._admits(first + task, IDLE_POLL_S, has_tasks)
         try:
             bundles = dataset._build_bundle_iterator(executor)
         finally:
@@ -241,7 +251,7 @@ def _quieten_own_runs() -> None:
         logging.getLogger(f"ray.data._internal.{module}").addFilter(_is_worth_logging)
 
 
-_Gate = Callable[[int, float], bool]
+_Gate = Callable[[float, bool], bool]
 
 
 class _GatePolicy(BackpressurePolicy):
@@ -250,12 +260,15 @@ class _GatePolicy(BackpressurePolicy):
         self._admits = _gates[data_context.get_config("feeds.gate")]
 
     def can_add_input(self, op: Any) -> bool:
-        if not op.input_dependencies or not self._topology[op].has_pending_bundles():
+        """The executor's loop rests here. With no task to wait for, it would otherwise spin."""
+        if not op.input_dependencies:
             return True
-        # With no task to wait for, the executor's loop would spin.
-        return self._admits(
-            op.metrics.num_tasks_submitted, 0 if op.num_active_tasks() else IDLE_POLL_S
-        )
+        has_tasks = op.num_active_tasks() > 0
+        if self._topology[op].has_pending_bundles():
+            return self._admits(op.metrics.num_tasks_submitted, has_tasks)
+        if has_tasks:
+            self._admits(math.inf, has_tasks)
+        return True
 
 
 class _NoRequests(ClusterAutoscaler):

@@ -22,7 +22,7 @@ from feeds.tasks.slices import Slicer
 from feeds.tasks.work import as_feed_error
 
 FIRST_POOLS_AHEAD = 2
-TASK_SECONDS = 0.5  # Ray Data costs its owner some 20 ms a task
+TASK_SECONDS = 1.0  # Ray Data costs a worker and its owner some 50 ms a task
 TASK_BYTES = 32 << 20
 CAPACITY_LIFETIME_S = 2.0
 
@@ -144,14 +144,17 @@ class Read:
         started = await self._windows.get()
         self._want(started.first + started.window.pools)
         await self.changes.until(lambda: len(started.tickets) == started.window.pools)
-        if after and not all(ticket.is_ready for ticket in started.tickets):
+        if after and not all(ticket.is_announced for ticket in started.tickets):
             self._read_further_ahead()
         return started
 
-    async def _next_round(self, tickets: list[Ticket]) -> Round:
+    async def _next_round(self, run: Tickets, tickets: list[Ticket]) -> Round:
         for ticket in tickets:
             self._awaited = ticket
-            await self.changes.until(lambda one=ticket: one.is_ready)  # type: ignore[misc]
+            await self.changes.until(lambda one=ticket: one.is_announced)  # type: ignore[misc]
+        for ticket in tickets:
+            self._awaited = ticket
+            await run.collect(ticket)
         one = merged([ticket.take() for ticket in tickets])
         self.changes.notify()
         return one
@@ -162,7 +165,7 @@ class Read:
             started = await self._next_window(started)
             for number in range(2**62):
                 self._make_way(started, number / self._work.rounds)
-                yield (one := await self._next_round(started.tickets))
+                yield (one := await self._next_round(self.runs[0], started.tickets))
                 if one.header.is_last:
                     break
             for ticket in started.tickets:
@@ -186,7 +189,7 @@ class Read:
                         started, 1.5 * slicer.position / max(started.window.stored_rows, 1)
                     )
                 else:
-                    slicer.add(await self._next_round(started.tickets))
+                    slicer.add(await self._next_round(self.runs[0], started.tickets))
                 del slices
             for ticket in started.tickets:
                 self.runs[0].finish(ticket)
@@ -195,7 +198,7 @@ class Read:
         while True:
             await self.changes.until(lambda: self._finals)
             run, ticket = self._finals[0]
-            one = await self._next_round([ticket])
+            one = await self._next_round(run, [ticket])
             self._cost = one.header.cost or self._cost
             if one.header.is_last:
                 del self._finals[0]
@@ -240,7 +243,7 @@ class Read:
         if not (cost := self._cost) or window.pools > 1 or self.runs[1].needs.in_actors:
             return False
         rows = window.stored_rows
-        return rows * cost.seconds < 2 * TASK_SECONDS and rows * cost.nbytes < MIN_ALLOWANCE
+        return rows * cost.seconds < TASK_SECONDS and rows * cost.nbytes < MIN_ALLOWANCE
 
     def _make_way(self, started: _Started, share: float) -> None:
         """The next window's pools take the place of the share of this one that has gone."""

@@ -58,6 +58,11 @@ class Ticket:
     refs: deque[Any] = field(default_factory=deque)
 
     @property
+    def is_announced(self) -> bool:
+        """Its next round has been made, and the blocks are on their way."""
+        return self.taken in self.headers
+
+    @property
     def is_ready(self) -> bool:
         header = self.headers.get(self.taken)
         return header is not None and len(self.refs) >= header.blocks
@@ -94,6 +99,8 @@ class Tickets:
             needs,
             lambda output: loop.call_soon_threadsafe(self._receive, output),
         )
+        self._execution.set_urgent(False)
+        self._collectors = 0
 
     def expect(self, tickets: int) -> None:
         """So many will soon be submitted. Each run of Ray Data takes a while to start."""
@@ -103,6 +110,18 @@ class Tickets:
         self._tickets[number := next(self._numbers)] = ticket = Ticket(item, self.needs)
         self._execution.allow(number + 1)
         return ticket
+
+    async def collect(self, ticket: Ticket) -> None:
+        """Waits for the blocks of its next round."""
+        if ticket.is_ready:
+            return
+        self._collectors += 1
+        self._execution.set_urgent(True)
+        try:
+            await self._changes.until(lambda: ticket.is_ready)
+        finally:
+            self._collectors -= 1
+            self._execution.set_urgent(self._collectors > 0)
 
     def finish(self, ticket: Ticket) -> None:
         """Nothing more will be taken from it."""
