@@ -112,9 +112,12 @@ def costly(root: Path) -> None:
 
     ids = feeds.read_parquet(one_group)
     with measure.local_ray(4 << 30, cpus=4):
+        with ids.map(slow).batch(100).loader() as loader:  # until all the workers have started
+            for _ in islice(loader, 100):
+                pass
         for name, feed in (("after shuffle", ids.shuffle()), ("without a shuffle", ids)):
             with feed.map(slow).batch(100).loader() as loader:
-                for _ in islice(loader, 30):  # until all the workers have started
+                for _ in islice(loader, 30):  # until the tasks have their full size
                     pass
                 began = time.perf_counter()
                 taken = sum(len(batch["id"]) for batch in islice(loader, 120))

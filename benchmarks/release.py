@@ -1,4 +1,8 @@
-"""The four workloads beside an earlier commit, in turns: rate, first batch and peak memory."""
+"""The four workloads beside an earlier commit, in turns: rate, first batch and peak memory.
+
+Each round times two things: an epoch that starts with nothing read ahead, as a run's first does,
+and the epochs that follow it back to back, as in training and in `compare`.
+"""
 
 import compileall
 import os
@@ -34,6 +38,10 @@ with measure.local_ray(4 << 30):
             rows, first = len(next(batches)["id"]), time.perf_counter() - began
             rows += sum(len(batch["id"]) for batch in batches)
             answer = [rows / (time.perf_counter() - began), first]
+            sum(1 for _ in loader)  # so that as much is read ahead at the start as at the end
+            began = time.perf_counter()
+            rows = sum(len(batch["id"]) for _ in range(2) for batch in loader)
+            answer.append(rows / (time.perf_counter() - began))
         print("answer", *answer, flush=True)
     loader.close()
 """
@@ -83,9 +91,17 @@ def main() -> None:
             ours, theirs = map(statistics.median, rates)
             first, their_first = map(statistics.median, firsts)
             print(
-                f"{workload}: {ours / theirs:.2f} times. Rows a second {measure.spread(rates[0])} "
-                f"against {measure.spread(rates[1])}; first batch {first:.2f} s against "
-                f"{their_first:.2f}; peak {peaks[0]:,.0f} MiB against {peaks[1]:,.0f}",
+                f"{workload}, a first epoch: {ours / theirs:.2f} times. Rows a second "
+                f"{measure.spread(rates[0])} against {measure.spread(rates[1])}; first batch "
+                f"{first:.2f} s against {their_first:.2f}; peak {peaks[0]:,.0f} MiB against "
+                f"{peaks[1]:,.0f}",
+                flush=True,
+            )
+            later = [[one[2] for one in runs] for runs in found]
+            ours, theirs = map(statistics.median, later)
+            print(
+                f"  Later epochs: {ours / theirs:.2f} times. Rows a second "
+                f"{measure.spread(later[0])} against {measure.spread(later[1])}",
                 flush=True,
             )
         for one in both:
