@@ -29,6 +29,7 @@ def head(gcs):
     assert [one for one in alive if one.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.slow
 def test_a_job_reads_from_gcs_and_keeps_its_checkpoints_there(head, gcs, tmp_path):
     (data := tmp_path / "data").mkdir()
     x = np.random.default_rng(0).normal(size=4000)

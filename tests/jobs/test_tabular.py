@@ -33,6 +33,7 @@ def test_it_learns_generated_clicks_and_reports_the_feed(undisturbed):
     assert re.search(r"[\d,]+ rows a second.*% of the time spent waiting", undisturbed.output)
 
 
+@pytest.mark.slow
 def test_a_worker_killed_in_mid_epoch_changes_no_weight(undisturbed, tmp_path):
     env = {"DIE_AT_STEP": "45", "DIED_FILE": str(tmp_path / "died")}
     script = Path(__file__).with_name("dying_tabular.py")
@@ -54,6 +55,7 @@ def test_run_again_it_resumes_on_another_number_of_workers(undisturbed, tmp_path
     assert job.metrics["valid_loss"] < undisturbed.metrics["valid_loss"]
 
 
+@pytest.mark.slow
 def test_other_data_under_the_same_name_is_one_clear_error(undisturbed, tmp_path):
     shutil.copytree(undisturbed.storage / RUN_NAME, tmp_path / RUN_NAME)
     towns = pd.DataFrame({"numeric": ["Oslo", "Lima", None] * 20, "late": ["yes", "no"] * 30})

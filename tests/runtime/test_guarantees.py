@@ -33,7 +33,9 @@ def close(loaders):
 
 
 @pytest.mark.parametrize("is_filtered", [False, True])
-@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
+@pytest.mark.parametrize(
+    "ranks", [1, 8, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (2, 3))]
+)
 def test_every_id_comes_once_in_one_order(stored, ranks, is_filtered):
     def with_call_size(columns):
         return columns | {"call": np.full(len(columns["id"]), columns["id"].sum())}

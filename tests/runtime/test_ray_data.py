@@ -49,6 +49,17 @@ def test_only_allowed_tasks_start(ray_cluster):
     execution.close()
 
 
+def test_outputs_that_are_not_urgent_still_come_and_tasks_still_start(ray_cluster):
+    outputs = queue.SimpleQueue()
+    execution = Execution(lambda item: iter([item]), iter(range(10)), {}, outputs.put)
+    execution.set_urgent(False)
+    for allowed in (1, 8, 11):  # the first run has eight items, and the second no more to start
+        execution.allow(allowed)
+        assert outputs.get(timeout=60).ticket < allowed
+    assert [outputs.get(timeout=60).ticket for _ in range(7)] == list(range(3, 10))
+    assert outputs.get(timeout=60) is None
+
+
 def test_a_planning_error_comes_after_the_items_before_it(ray_cluster):
     def items():
         yield 0

@@ -97,9 +97,8 @@ def test_steps_are_the_same_whatever_dies_in_the_middle_of_a_window(stored, tmp_
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0", "1"]
 
 
-@pytest.mark.parametrize(
-    "is_sliced", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["merged", "sliced"]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sliced", [False, True], ids=["merged", "sliced"])
 def test_one_of_several_dealers_may_die(stored, is_sliced):
     feed = pooled(stored, 2048)
     feed = (feed.random_map(jitter) if is_sliced else feed).batch(global_size=100)
