@@ -27,6 +27,11 @@ class Stacked(Column):
     def nbytes(self) -> int:
         return self.layers[0].nbytes * len(self.layers)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a compiled loop can read it."""
+        return all(map(_is_plain, self.layers))
+
     def __len__(self) -> int:
         return len(self.layers[0])
 
@@ -50,7 +55,7 @@ class Stacked(Column):
 
     @classmethod
     def permute(cls, parts: Sequence[Self], order: Permutation) -> Dense:
-        is_plain = all(_is_plain(layer) for part in parts for layer in part.layers)
+        is_plain = all(part.is_plain for part in parts)
         if not is_plain or not (kernels := kernels_for(len(order.destinations))):
             return Dense.permute([cls.concat(parts)], order)
         first, before = parts[0].layers, 0

@@ -64,7 +64,12 @@ class PlannedSupply(Supply):
                 dropped=self.dropped if number == 0 else Counter(),
                 check=self.check(epoch),
             )
-            yield [Pool(window, index, read) for index, read in enumerate(readers)]
+            rows = self.pool_rows(epoch, number, len(readers))
+            yield [Pool(window, index, read, rows[index]) for index, read in enumerate(readers)]
+
+    def pool_rows(self, epoch: int, window: int, pools: int) -> list[int]:
+        """What each reader yields; 0 where that is not known."""
+        return [0] * pools
 
     @abstractmethod
     def count(self, epoch: int) -> int: ...
@@ -120,6 +125,12 @@ class ChunkSupply(PlannedSupply):
         pools = max(min(self._layout.pools, len(spans)), 1)
         # The chunks stand in the order of their strata, so each pool reaches all over the data.
         return [self._chunks.reader(spans[pool::pools], columns, epoch) for pool in range(pools)]
+
+    def pool_rows(self, epoch: int, window: int, pools: int) -> list[int]:
+        chunks, counts = self._of(epoch)[window], self._chunks.counts
+        if counts is None or pools > len(chunks):
+            return [0] * pools
+        return [int(counts[chunks[pool::pools]].sum()) for pool in range(pools)]
 
     def check(self, epoch: int) -> int:
         return checksum(self.placing.checks)

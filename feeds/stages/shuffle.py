@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from feeds.columns.base import Permutation
 from feeds.columns.compiled import kernels_for
 from feeds.columns.rows import Rows, permute_rows
+from feeds.columns.scattering import permute_as_they_come
 from feeds.core.errors import RecipeError
 from feeds.core.schema import Schema
-from feeds.order.arrays import Array
 from feeds.order.seeds import Purpose, bits, permutation
 from feeds.stages.base import UNTOUCHED, Context, NativeStage, Spec
 
@@ -51,19 +51,25 @@ class Shuffle(NativeStage):
         return UNTOUCHED
 
     def run(self, pieces: Iterator[Rows], context: Context) -> Iterator[Rows]:
-        parts = list(pieces)
-        if count := sum(map(len, parts)):
-            place = (context.epoch, self.ordinal, *context.place)
-            order = Permutation(self._destinations(count, place))
-            parts = [permute_rows(parts, order)]  # frees the pieces
-            del order
-            yield parts.pop()
+        shuffled = self._shuffled(pieces, context)
+        while shuffled:
+            yield shuffled.pop()  # so that nothing here holds the rows
 
-    def _destinations(self, count: int, place: tuple[int, ...]) -> Array:
+    def _shuffled(self, pieces: Iterator[Rows], context: Context) -> list[Rows]:
+        if context.rows:
+            parts = permute_as_they_come(pieces, self._order(context.rows, context))
+            if isinstance(parts, Rows):
+                return [parts]
+        else:
+            parts = list(pieces)
+        count = sum(map(len, parts))
+        return [permute_rows(parts, self._order(count, context))] if count else []
+
+    def _order(self, count: int, context: Context) -> Permutation:
+        draws = (self.seed, Purpose.ROWS, context.epoch, self.ordinal, *context.place)
         if kernels := kernels_for(count):
-            quick: Array = kernels.permutation(count, bits(self.seed, Purpose.ROWS, *place))
-            return quick
-        return permutation(count, self.seed, Purpose.ROWS, *place)
+            return Permutation(kernels.permutation(count, bits(*draws)))
+        return Permutation(permutation(count, *draws))
 
     def __str__(self) -> str:
         window = "" if self.window is None else f", window={self.window!r}"

@@ -67,6 +67,7 @@ class Pool:
     window: Window
     number: int
     read: Reader
+    rows: int = 0  # that it yields, if known
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,17 @@ class PoolStages:
                 calls=Calls.of(self.layout),
                 tally=tally,
                 quota=quota,
+                rows=pool.rows if self._shuffles_what_is_read else 0,
             )
             yield self.chain.run(pieces, context)
             if quota and not all(quota.values()):
                 return
+
+    @property
+    def _shuffles_what_is_read(self) -> bool:
+        changes = [stage.rows for stage in self.chain.stages if stage.rows != "same"]
+        is_first = changes[:1] == ["shuffled"] and changes.count("shuffled") == 1
+        return is_first and not self.layout.section_rows
 
     def _cut(self, pieces: Iterator[Rows]) -> Iterator[Iterator[Rows]]:
         if not self.layout.section_rows:
