@@ -66,10 +66,10 @@ class Shuffle(NativeStage):
         return [permute_rows(parts, self._order(count, context))] if count else []
 
     def _order(self, count: int, context: Context) -> Permutation:
-        draws = (self.seed, Purpose.ROWS, context.epoch, self.ordinal, *context.place)
+        place = (context.epoch, self.ordinal, *context.place)
         if kernels := kernels_for(count):
-            return Permutation(kernels.permutation(count, bits(*draws)))
-        return Permutation(permutation(count, *draws))
+            return Permutation(kernels.permutation(count, bits(self.seed, Purpose.ROWS, *place)))
+        return Permutation(permutation(count, self.seed, Purpose.ROWS, *place))
 
     def __str__(self) -> str:
         window = "" if self.window is None else f", window={self.window!r}"
