@@ -33,6 +33,7 @@ def main(folder: Path) -> None:
     (constraints := folder / "constraints.txt").write_text("\n".join([*pins(), *AWS]))
     own, *tools = (one for one in PROJECT["optional-dependencies"]["dev"] if one not in LEFT_OUT)
     own = own.replace("cluster,", "")  # ray[default] needs a newer aiohttp
+    tools.append("grpcio")  # for the tests that watch the object store
     wanted = ["-e", own.replace(PROJECT["name"], str(ROOT)), *tools]
     sys.exit(subprocess.run([pip, "install", "--quiet", "-c", constraints, *wanted]).returncode)
 
