@@ -70,9 +70,9 @@ def test_no_example_escapes_being_run():
 
 def call_text(name, function):
     signature = inspect.signature(function)
-    bare = [
-        p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"
-    ]
+    # Ray adds a parameter to a class once any test in this process has made it an actor.
+    own = [p for p in signature.parameters.values() if p.name not in ("self", "_ray_trace_ctx")]
+    bare = [p.replace(annotation=p.empty) for p in own]
     text = str(signature.replace(parameters=bare, return_annotation=signature.empty))
     return name + text.replace("Ellipsis", "...")
 
