@@ -16,6 +16,7 @@ MIN_CHUNKS = 4
 POOL_BYTES = 64 << 20
 POOL_ROWS = 500_000
 MAX_POOL_BYTES = 512 << 20
+FEW_POOLS = 8  # past these, quick pools double in size, as a task costs Ray tens of milliseconds
 MAX_POOLS = 32  # in a window, unless they would pass MAX_POOL_BYTES
 POOLS_BEFORE_GROWING = 4096  # large data goes to many ranks, whose dealer needs long tasks
 ORDERED_BYTES = 32 << 20
@@ -127,7 +128,8 @@ def shuffled_layout(
         return _layout(sizes, rows, 1, window)
     held = min(rows, sizes.total_rows)
     nbytes = held * sizes.row_bytes
-    pools = max(-(-nbytes // POOL_BYTES), -(-held // POOL_ROWS)) // sizes.growth
+    pools = max(-(-nbytes // POOL_BYTES), -(-held // POOL_ROWS))
+    pools = min(pools // sizes.growth, pools if is_costly else max(pools // 2, FEW_POOLS))
     chunks = -(-held * sizes.chunks // sizes.total_rows)
     pools += -pools % (2 if pools > 2 else 1)  # so that no core idles while the last is read
     pools = min(max(min(pools, MAX_POOLS), -(-nbytes // MAX_POOL_BYTES), 1), chunks)

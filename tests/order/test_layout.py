@@ -40,10 +40,10 @@ def window_of(chunks, nbytes, window=None, before=lambda feed: feed):
         (200, 2 * MB, None, ({200}, 8)),  # an even number of pools
         (1024, 2 * MB, None, ({256}, 8)),
         (4096, 32 << 10, None, ({2048}, 6)),  # at least 64 MiB, in pools of up to 500,000 rows
-        (512, 16 * MB, None, ({128}, 32)),  # at most 2 GiB
+        (512, 16 * MB, None, ({128}, 16)),  # at most 2 GiB, and pools past the eighth double
         (131_072, 16 * MB, None, ({256}, 8)),  # 2 TiB have larger windows and pools
         (24, 200 * MB, None, ({8}, 8)),
-        (48, 32 * MB, "all", ({48}, 24)),
+        (48, 32 * MB, "all", ({48}, 12)),
         (48, 32 * MB, "0.5 GiB", ({16}, 8)),
         (48, 32 * MB, "512MB", ({12}, 6)),
         (24, MB, 5001, ({6}, 1)),  # rounded up to whole chunks
