@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from feeds.columns.memory import copy_of, empty
 from feeds.core.errors import DataError, RecipeError
+from feeds.core.once import once
 from feeds.core.schema import Field, fixed_bytes
 from feeds.order.arrays import Array
 
@@ -22,7 +23,7 @@ class Permutation:
 
     destinations: Array
 
-    @cached_property
+    @once
     def sources(self) -> Array:
         inverse = np.empty_like(self.destinations)
         inverse[self.destinations] = np.arange(len(inverse))
@@ -33,9 +34,9 @@ class LatePermutation(Permutation):
     """Worked out by the thread that first needs it."""
 
     def __init__(self, find: Callable[[], Array]) -> None:
-        vars(self)["_find"] = cache(find)
+        vars(self)["_find"] = find
 
-    @property
+    @once
     def destinations(self) -> Array:
         found: Array = vars(self)["_find"]()
         return found

@@ -16,6 +16,7 @@ RUNS_AHEAD = 2  # whose cells are fetched meanwhile
 NARROW_ROWS_AHEAD = 24
 
 can_compile = not numba.config.DISABLE_JIT  # until it has failed
+_compiled: set[tuple[object, ...]] = set()
 
 
 def permutation(count: int, bits: np.random.PCG64) -> Array:
@@ -76,11 +77,20 @@ def destinations(merge: Merge, firsts: Array, stops: Array) -> Array:
 def _compiles(loop: Any, *arguments: object) -> bool:
     """For arguments of these types. After a failure, `compiled` offers no kernel again."""
     global can_compile
-    try:
-        loop.compile(tuple(map(numba.typeof, arguments)))
-    except Exception:
-        can_compile = False
+    if (known := (loop, *map(_kind, arguments))) not in _compiled:
+        try:
+            loop.compile(tuple(map(numba.typeof, arguments)))
+            _compiled.add(known)
+        except Exception:
+            can_compile = False
     return can_compile
+
+
+def _kind(argument: object) -> object:
+    """What numba's type goes by. Asking for that takes as long as a small loop."""
+    if isinstance(argument, np.ndarray):
+        return argument.dtype, argument.ndim, argument.flags.c_contiguous, argument.flags.writeable
+    return type(argument)
 
 
 @kernel

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +14,7 @@ from feeds.columns.rows import Rows, joined_rows, permute
 from feeds.columns.spans import gather_spans_of
 from feeds.columns.streamed import MIN_ROW_BYTES, Located, locate
 from feeds.columns.windows import Windows
+from feeds.core.once import once
 from feeds.core.schema import Field, dtype_of, fixed_bytes
 from feeds.order.arrays import Array, offsets_of
 
@@ -55,7 +55,7 @@ class Merged(Column):
     def __len__(self) -> int:
         return self._count
 
-    @cached_property
+    @once
     def _count(self) -> int:
         return sum(map(len, self.parts))
 
@@ -68,11 +68,11 @@ class Merged(Column):
     def concat(cls, parts: Sequence[Self]) -> Dense:
         return Dense.concat([Dense(part.array()) for part in parts])
 
-    @cached_property
+    @once
     def located(self) -> Located | None:
         return locate(self.parts, self.order)
 
-    @cached_property
+    @once
     def narrow(self) -> Array | None:
         """All the rows, where they are too small to be worth merging a few at a time."""
         return self.array() if fixed_bytes(self.field) < MIN_ROW_BYTES else None
