@@ -23,6 +23,7 @@ from feeds.tasks.work import as_feed_error
 
 FIRST_POOLS_AHEAD = 2
 TASK_SECONDS = 1.0  # Ray Data costs a worker and its owner some 50 ms a task
+LAST_TASK_SECONDS = 0.25
 TASK_BYTES = 32 << 20
 CAPACITY_LIFETIME_S = 2.0
 
@@ -183,7 +184,7 @@ class Read:
             slicer = Slicer(stages, started.window, started.key)
             while not slicer.is_done:
                 await self.changes.until(self._has_room)
-                if slices := slicer.cut(self._rows_for_a_task(slicer.row_bytes)):
+                if slices := slicer.cut(self._rows_for_a_task(slicer, started.window)):
                     self._add_final(self.runs[1], self.runs[1].submit(slices))
                     self._make_way(
                         started, 1.5 * slicer.position / max(started.window.stored_rows, 1)
@@ -232,12 +233,18 @@ class Read:
         )
         return len(self._finals) <= most // self.form.dealers
 
-    def _rows_for_a_task(self, row_bytes: int) -> int:
+    def _rows_for_a_task(self, slicer: Slicer, window: Window) -> int:
         """Until the cost is known, a task has one slice, for a quick first batch."""
         if not (cost := self._cost):
             return 0
-        by_size = self.runs[1].needs.nbytes / max(cost.nbytes, row_bytes, 1)
-        return int(min(TASK_SECONDS / max(cost.seconds, 1e-9), by_size))
+        by_size = self.runs[1].needs.nbytes / max(cost.nbytes, slicer.row_bytes, 1)
+        seconds = TASK_SECONDS
+        if window.ends_epoch and window.epoch == self.origin.epoch:
+            # It may be the only epoch. Ever shorter tasks let all workers end it together.
+            left = (window.stored_rows - slicer.position) * cost.seconds
+            share = left / max(self._capacity().slots, 1) / 2
+            seconds = min(max(share, LAST_TASK_SECONDS), seconds)
+        return int(min(seconds / max(cost.seconds, 1e-9), by_size))
 
     def _is_cheap(self, window: Window) -> bool:
         if not (cost := self._cost) or window.pools > 1 or self.runs[1].needs.in_actors:
