@@ -92,8 +92,8 @@ class Read:
     def close(self) -> None:
         self.fail(Lost("its read has ended"))
         self.kept.rounds.clear()
-        for loop in self._loops:
-            loop.cancel()
+        while self._loops:  # a cancelled task keeps its frames, and with them their rounds
+            self._loops.pop().cancel()
         for run in self.runs:
             run.close()
 
