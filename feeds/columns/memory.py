@@ -1,6 +1,10 @@
 """Arrays in memory that the process has used before. A fresh page costs more than copying one."""
 
 import math
+import threading
+import time
+import weakref
+from collections import deque
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +13,41 @@ from feeds.order.arrays import Array
 
 HEAP_BYTES = 31 << 20  # just under the largest block that glibc will keep on its heap
 POOLED_BYTES = 1 << 20
+SPARE_S = 10.0
+SLACK = 1.25  # a spare may be this much larger than the array that takes it
+
+_spares: "weakref.WeakValueDictionary[None, Spares]" = weakref.WeakValueDictionary()
+
+
+class Spares:
+    """The buffers of arrays that have gone. Arrow's pool would return them to the system.
+
+    With the arrays in use, they take no more than those once did alone.
+    """
+
+    def __init__(self) -> None:
+        self.freed: deque[tuple[float, pa.Buffer]] = deque()  # a finalizer can take no lock
+        self._kept: list[tuple[float, pa.Buffer]] = []  # from the oldest on
+        self._lock = threading.Lock()
+
+    def buffer(self, nbytes: int) -> pa.Buffer:
+        with self._lock:
+            kept, oldest = self._kept, time.monotonic() - SPARE_S
+            kept += (self.freed.popleft() for _ in range(len(self.freed)))
+            while kept and kept[0][0] < oldest:
+                del kept[0]
+            for index in reversed(range(len(kept))):  # the latest may still be in the CPU's cache
+                if nbytes <= kept[index][1].size <= SLACK * nbytes:
+                    return kept.pop(index)[1]
+            dropped = 0
+            while kept and dropped < nbytes:
+                dropped += kept.pop(0)[1].size
+        return pa.allocate_buffer(nbytes + nbytes // 16)  # the next may be a little larger
+
+
+def spares() -> Spares:
+    """The process's own. `empty` uses them for as long as anything holds them."""
+    return _spares.setdefault(None, Spares())
 
 
 def keep_freed_memory() -> None:
@@ -18,10 +57,14 @@ def keep_freed_memory() -> None:
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Like `np.empty`. Large arrays come from Arrow's pool, which holds what the decoder freed."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < POOLED_BYTES:
+    count = math.prod(shape)
+    if (nbytes := count * dtype.itemsize) < POOLED_BYTES:
         return np.empty(shape, dtype)
-    return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
+    if (held := _spares.get(None)) is None:
+        return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
+    whole = np.frombuffer(buffer := held.buffer(nbytes), dtype, count)  # the base of every view
+    weakref.finalize(whole, _give_back, buffer).atexit = False
+    return whole.reshape(shape)
 
 
 def copy_of(values: Array, dtype: np.dtype) -> Array:
@@ -29,3 +72,8 @@ def copy_of(values: Array, dtype: np.dtype) -> Array:
     out = empty(values.shape, dtype)
     np.copyto(out, values, "unsafe")
     return out
+
+
+def _give_back(buffer: pa.Buffer) -> None:
+    if (held := _spares.get(None)) is not None:
+        held.freed.append((time.monotonic(), buffer))

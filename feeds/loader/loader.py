@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from operator import length_hint
 from typing import Any, NoReturn, Self
 
+from feeds.columns.memory import Spares, spares
 from feeds.core.errors import FeedError, StateError, flag, whole_number
 from feeds.loader import frameworks, ranks
 from feeds.loader.batches import BatchMaker
@@ -31,6 +32,7 @@ class _Running:
     def __init__(self, server: Server, target: Host) -> None:
         self.server, self._target = server, target
         self.conveyor: Conveyor | None = None
+        self._spares: Spares | None = spares()
 
     def pause(self) -> None:
         conveyor, self.conveyor = self.conveyor, None
@@ -40,6 +42,7 @@ class _Running:
     def close(self) -> None:
         self.pause()
         self._target.release()
+        self._spares = None
         self.server.close()
 
 

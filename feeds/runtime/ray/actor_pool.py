@@ -44,10 +44,12 @@ def execute(
     items: Iterator[Any],
     needs: Needs,
     deliver: Callable[[Output | BaseException | None], object],
+    *,
+    is_ordered: bool = True,
 ) -> Execution:
     """In tasks or in actors, as `needs` says."""
     kind = ActorExecution if needs.in_actors else Execution
-    return kind(work, items, run_options(needs), deliver)
+    return kind(work, items, run_options(needs), deliver, is_ordered=is_ordered)
 
 
 def run_options(needs: Needs) -> dict[str, Any]:
@@ -89,7 +91,7 @@ class ActorExecution(Execution):
         # A Dataset keeps its own inputs to its end, so it gets none that holds rows.
         dataset = ray.data.from_blocks([_as_block(None)])
         dataset.set_name(DATASET)
-        configure(dataset.context, None)
+        configure(dataset.context, None, is_ordered=self._is_ordered)
         dataset = dataset.map_batches(
             _Actor,
             fn_constructor_args=(self._work,),

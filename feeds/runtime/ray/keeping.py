@@ -1,13 +1,16 @@
-"""How long a worker keeps the instances of users' classes, which may hold whole models."""
+"""What a worker keeps between tasks: spare buffers, and instances of users' classes."""
 
 import threading
+from functools import cache
 from typing import Any
 
+from feeds.columns.memory import spares
 from feeds.stages.calling import Callee, just_unpickled
 
 IDLE_S = 10.0
 
 _kept: dict[object, list[Callee]] = {}
+keep_spares = cache(spares)
 
 
 def keep_while_alive(dealer: Any) -> None:

@@ -1,10 +1,11 @@
-"""An endless, ordered, bounded `map_batches` run.
+"""An endless, bounded `map_batches` run.
 
 All that feeds needs of Ray's internals is here and in `actor_pool`. tests/runtime/test_ray_data.py
 and test_closing.py hold each assumption:
 
 - With `target_max_block_size` at 1, a task's one-row tables stay separate blocks, in order.
 - `exec_stats.task_idx` is the position of a block's input.
+- Without `preserve_order`, each task's blocks still come in order.
 - A back-pressure policy decides when a task starts. Ray's own policies pause running tasks, and a
   paused task keeps its CPU from any other feed.
 - `_consumer_idling` would start tasks against the policy whenever the output has been collected.
@@ -39,13 +40,15 @@ from ray.data._internal.execution.backpressure_policy import (
 )
 from ray.data._internal.execution.interfaces import BlockEntry as BlockEntry
 from ray.data._internal.execution.interfaces import RefBundle as RefBundle
+from ray.data._internal.execution.metadata_fetcher import InlineMetadataFetcher
 
 from feeds.core.errors import FeedError
 from feeds.runtime.ray.packing import pack, unpack
 
 THREAD = "feeds-execution"
 DATASET = "feeds_run"
-DEALER_POLL_S = 0.03  # for blocks that are awaited; Ray Data's default is 0.1
+POLL_S = 0.03  # until any task has a block
+DEALER_POLL_S = 0.002  # and then for all the others; Ray Data's default is 0.1
 IDLE_POLL_S = 0.25
 MAX_TASK_RETRIES = 8
 MIN_RUN_ITEMS = 8
@@ -67,10 +70,11 @@ class Output:
 
 
 class Execution:
-    """Runs `work` on each item as a Ray Data task, and hands the outputs to `deliver` in order.
+    """Runs `work` on each item as a Ray Data task, and hands the outputs to `deliver`.
 
     Ray Data needs all of a Dataset's inputs at its start, so items go in bounded, overlapping runs.
-    `deliver` is called on another thread, last of all with None or with an exception.
+    `deliver` is called on other threads, last of all with None or with an exception.
+    Unless `is_ordered`, no task's outputs wait for those of another.
     """
 
     def __init__(
@@ -79,12 +83,15 @@ class Execution:
         items: Iterator[Any],
         options: dict[str, Any],
         deliver: Callable[[Output | BaseException | None], object],
+        *,
+        is_ordered: bool = True,
     ) -> None:
         self._work, self._items, self._options, self._deliver = work, items, options, deliver
+        self._is_ordered = is_ordered
         self._changed = threading.Condition()
         self.items_taken = self._allowed = 0
         self.least_run = 0  # items
-        self._closed, self._is_urgent = False, True
+        self._closed, self._has_ended, self._is_urgent = False, False, True
         self._executors: list[Any] = []
         self._runs: queue.SimpleQueue[tuple[int, Any, Any] | BaseException | None]
         self._runs = queue.SimpleQueue()
@@ -150,7 +157,7 @@ class Execution:
         dataset = ray.data.from_blocks(blocks)
         dataset.set_name(DATASET)
         gate = f"{id(self)}-{first}"
-        configure(dataset.context, gate)
+        configure(dataset.context, gate, is_ordered=self._is_ordered)
         dataset = dataset.map_batches(
             _Task(self._work),
             batch_size=None,
@@ -173,19 +180,33 @@ class Execution:
         return executor, bundles
 
     def _collect(self) -> None:
+        threads: list[threading.Thread] = []
+        while isinstance(run := self._runs.get(), tuple):
+            threads = [thread for thread in threads if thread.is_alive()]
+            threads.append(threading.Thread(None, self._collect_run, THREAD, run, daemon=True))
+            del run
+            threads[-1].start()
+            if self._is_ordered:
+                threads[-1].join()
+        for thread in threads:
+            thread.join()
+        self._end(run)
+
+    def _collect_run(self, first: int, executor: Any, bundles: Any) -> None:
         try:
-            while isinstance(run := self._runs.get(), tuple):
-                first, executor, bundles = run
-                for bundle in bundles:
-                    for ref, about in zip(bundle.block_refs, bundle.metadata, strict=True):
-                        ticket = first + about.exec_stats.task_idx
-                        if about.num_rows:  # a task that yields nothing leaves an empty block
-                            self._deliver(Output(ticket, ref))
-                self._forget(executor)
-            outcome = run
+            for bundle in bundles:
+                for ref, about in zip(bundle.block_refs, bundle.metadata, strict=True):
+                    # A task that yields nothing leaves an empty block.
+                    if about.num_rows and not self._has_ended:
+                        self._deliver(Output(first + about.exec_stats.task_idx, ref))
+            self._forget(executor)
         except Exception as error:
-            outcome = error
-        if not self._closed:
+            self._end(error)
+
+    def _end(self, outcome: BaseException | None) -> None:
+        with self._changed:
+            is_due, self._has_ended = not (self._closed or self._has_ended), True
+        if is_due:
             self._deliver(outcome)
 
 
@@ -285,6 +306,16 @@ class _NoRequests(ClusterAutoscaler):
 
 
 class Executor(streaming_executor.StreamingExecutor):
+    def __init__(self, context: DataContext, name: str) -> None:
+        super().__init__(context, name)
+        self._metadata_fetcher = InlineMetadataFetcher()  # the other holds a block for a step
+
+    def _scheduling_loop_step(self, topology: Any) -> bool:
+        """Ray's own wait lasts its whole time, unless every task has a block."""
+        if tasks := [task.get_waitable() for op in topology for task in op.get_active_tasks()]:
+            ray.wait(tasks, timeout=POLL_S, fetch_local=False)
+        return super()._scheduling_loop_step(topology)
+
     @property
     def _cluster_autoscaler(self) -> ClusterAutoscaler:
         return _NoRequests()
@@ -339,9 +370,9 @@ def count_try() -> None:
         raise TooManyTries
 
 
-def configure(context: DataContext, gate: str | None) -> None:
+def configure(context: DataContext, gate: str | None, *, is_ordered: bool) -> None:
     context.target_max_block_size = 1
-    context.execution_options.preserve_order = True
+    context.execution_options.preserve_order = is_ordered
     context.set_config(ENABLED_BACKPRESSURE_POLICIES_CONFIG_KEY, [_GatePolicy] if gate else [])
     context.set_config("feeds.gate", gate)
     context.op_resource_reservation_enabled = False

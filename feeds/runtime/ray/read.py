@@ -113,6 +113,7 @@ class Read:
 
     async def _submit_pools(self) -> None:
         windows, submitted, epoch = self._own_windows(), 0, self.origin.epoch
+        second = 0  # the pools before the second epoch
         while True:
             await self.changes.until(partial(self._may_start, submitted, False))
             try:
@@ -128,6 +129,10 @@ class Read:
             self._windows.put_nowait(started)
             self.runs[0].expect(len(pools))
             is_spared, epoch = epoch == self.origin.epoch < window.epoch, window.epoch
+            if is_spared:
+                second = submitted
+            elif epoch > self.origin.epoch + 1:  # the read may well end with its first epoch
+                await self.changes.until(lambda n=second: n < self._wanted)  # type: ignore[misc]
             for pool in pools:
                 await self.changes.until(partial(self._may_start, submitted, is_spared))
                 started.tickets.append(self.runs[0].submit([pool] if started.is_fused else pool))

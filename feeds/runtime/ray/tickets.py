@@ -1,8 +1,10 @@
 """Tasks whose work is known only once earlier ones have ended.
 
-Ray Data needs a run's inputs at its start, so the inputs are numbered tickets. A task shows its
-ticket to the dealer, and gets its pool or its slices. It sends each round's header to the dealer,
-and yields the blocks.
+Ray Data needs a run's inputs at its start, so the inputs are only numbers. A task shows its number
+to the dealer, and gets a ticket's pool or slices. It sends each round's header to the dealer, and
+yields the blocks.
+
+Ray starts waiting tasks in any order, so each gets the earliest ticket that is left.
 """
 
 import asyncio
@@ -20,7 +22,7 @@ from feeds.core.errors import FeedError
 from feeds.planner.runner import Needs
 from feeds.runtime.ray import cluster
 from feeds.runtime.ray.actor_pool import execute
-from feeds.runtime.ray.keeping import keep_while_alive
+from feeds.runtime.ray.keeping import keep_spares, keep_while_alive
 from feeds.runtime.ray.passes import load_blocks, task_failure
 from feeds.runtime.ray.ray_data import MAX_TASK_RETRIES, Output, TooManyTries
 from feeds.tasks.rounds import Header, Round
@@ -87,7 +89,9 @@ class Tickets:
     ) -> None:
         """Ray can make the lost blocks of the last `remembered` finished tickets again."""
         self.needs, self._changes, self._fail = needs, changes, fail
-        self._tickets: dict[int, Ticket] = {}
+        self._tickets: dict[int, Ticket] = {}  # by the task that has claimed it
+        self._unclaimed: deque[Ticket] = deque()
+        self._unstarted: set[int] = set()  # as many tasks
         self._numbers = itertools.count()
         self._finished: deque[int] = deque()
         self._remembered = remembered
@@ -98,6 +102,7 @@ class Tickets:
             itertools.count(),
             needs,
             lambda output: loop.call_soon_threadsafe(self._receive, output),
+            is_ordered=False,
         )
         self._execution.set_urgent(False)
         self._collectors = 0
@@ -107,7 +112,8 @@ class Tickets:
         self._execution.least_run = tickets
 
     def submit(self, item: Any) -> Ticket:
-        self._tickets[number := next(self._numbers)] = ticket = Ticket(item, self.needs)
+        self._unclaimed.append(ticket := Ticket(item, self.needs))
+        self._unstarted.add(number := next(self._numbers))
         self._execution.allow(number + 1)
         return ticket
 
@@ -133,6 +139,9 @@ class Tickets:
         self._changes.notify()
 
     def claim(self, number: int) -> Any:
+        if number in self._unstarted:
+            self._unstarted.remove(number)
+            self._tickets[number] = self._unclaimed.popleft()
         if (ticket := self._tickets.get(number)) is None:
             return None
         ticket.has_started, ticket.tries = True, ticket.tries + 1
@@ -160,6 +169,8 @@ class Tickets:
             ticket.is_wanted = False
             ticket.refs.clear()
         self._tickets.clear()
+        self._unclaimed.clear()
+        self._unstarted.clear()
         self._changes.notify()
         asyncio.get_running_loop().run_in_executor(None, self._execution.close)
 
@@ -191,6 +202,7 @@ class _Claiming:
         if item is None:
             return
         keep_while_alive(self.dealer)
+        keep_spares()
         spent, sent = 0, None
         for index, one in enumerate(self.work(item)):
             waits = spent > self.allowance and one.header.pools is None
