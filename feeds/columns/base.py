@@ -246,8 +246,11 @@ def as_bits(values: Array) -> Array:
     return values.view(f"i{values.itemsize}") if is_unsigned else values
 
 
-def scatter_rows(out: Array, destinations: Array, values: Array) -> None:
+def scatter_rows(out: Array, destinations: Array, values: Array, kernels: Any = None) -> None:
     """`out[destinations] = values`, moving each row as one item where it is contiguous."""
+    is_plain = kernels and values.size and values.flags.c_contiguous and values.dtype == out.dtype
+    if is_plain and kernels.scatter_rows(out, destinations, values):
+        return
     if values.ndim > 1 and values.size and values[0].flags.c_contiguous:
         row = np.dtype((np.void, values[0].nbytes))
         out = out.reshape(len(out), -1).view(row)[:, 0]

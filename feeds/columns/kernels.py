@@ -1,5 +1,6 @@
 """Compiled loops for large shuffles and batches. Each gives exactly what numpy would."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,10 +43,33 @@ def scatter_layers(out: Array, destinations: Array, layers: Sequence[Array]) -> 
         out[destinations] = np.stack(layers, -1)
 
 
+def scatter_rows(out: Array, destinations: Array, values: Array) -> bool:
+    """`out[destinations] = values`, for contiguous arrays of one type.
+
+    False if it could not be compiled.
+    """
+    word = np.dtype(f"u{math.gcd(out[:1].nbytes, 8)}")
+    words = out.reshape(len(out), -1).view(word)
+    arguments = (words, destinations, values.ctypes.data)
+    if is_done := _compiles(_scatter_rows, *arguments):
+        _scatter_rows(*arguments)
+    return is_done
+
+
+def row_addresses(parts: Sequence[Array], destinations: Array) -> Array | None:
+    """Where each row of contiguous arrays lies, once they are joined and moved there."""
+    out = np.empty(len(destinations), np.int64)
+    runs = np.array([(part.ctypes.data, len(part), part[:1].nbytes) for part in parts], np.int64)
+    if not _compiles(_place_addresses, out, destinations, runs):
+        return None
+    _place_addresses(out, destinations, runs)
+    return out
+
+
 def write_runs(out: Array, addresses: Array, sizes: Array, padding: Array, pads_left: bool) -> bool:
     """Row j gets the `sizes[j]` bytes at `addresses[j]`; the rest is from `padding`, a whole row.
 
-    False if it could not be compiled.
+    False as for `scatter_rows`.
     """
     arguments = (out.ctypes.data, addresses, sizes, padding.ctypes.data, padding.nbytes, pads_left)
     if is_done := _compiles(_write_runs, *arguments):
@@ -54,7 +78,7 @@ def write_runs(out: Array, addresses: Array, sizes: Array, padding: Array, pads_
 
 
 def convert_rows(out: Array, addresses: Array, dtype: np.dtype) -> bool:
-    """Row j of a matrix gets the cells of `dtype` at `addresses[j]`. False as for `write_runs`."""
+    """Row j of a matrix gets the cells of `dtype` at `addresses[j]`. False likewise."""
     block = np.empty((max(BLOCK_BYTES // out[0].nbytes, 1), out.shape[1]), out.dtype)
     arguments = (out.ctypes.data, addresses, np.empty(0, dtype), block)
     if is_done := _compiles(_convert_rows, *arguments):
@@ -131,6 +155,31 @@ def _scatter(out: Any, destinations: Array, addresses: Array, block: Any) -> Non
                 block[at, numba.uintp(number)] = cells[at]
         for row, place in enumerate(places):
             copy(first + place * width, block.ctypes.data + row * width, width)
+
+
+@kernel
+def _scatter_rows(out: Any, destinations: Array, address: int) -> None:
+    count, width = len(destinations), out.shape[1]
+    values = numba.carray(pointer(address), (count, width), out.dtype)
+    if width == 1:
+        for row, place in enumerate(destinations):
+            out[numba.uintp(place), 0] = values[numba.uintp(row), 0]
+        return
+    first, nbytes = out.ctypes.data, out.strides[0]
+    for row, place in enumerate(destinations):
+        fetch(first + destinations[min(row + NARROW_ROWS_AHEAD, count - 1)] * nbytes, nbytes)
+        for cell in range(width):
+            at = numba.uintp(cell)
+            out[numba.uintp(place), at] = values[numba.uintp(row), at]
+
+
+@kernel
+def _place_addresses(out: Array, destinations: Array, runs: Array) -> None:
+    before = 0
+    for first, count, step in runs:
+        for row in range(count):
+            out[numba.uintp(destinations[numba.uintp(before + row)])] = first + row * step
+        before += count
 
 
 @kernel

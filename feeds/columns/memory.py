@@ -14,6 +14,7 @@ from feeds.order.arrays import Array
 HEAP_BYTES = 31 << 20  # just under the largest block that glibc will keep on its heap
 POOLED_BYTES = 1 << 20
 SPARE_S = 10.0
+EXTRA_BYTES = 256 << 20
 SLACK = 1.25  # a spare may be this much larger than the array that takes it
 
 _spares: "weakref.WeakValueDictionary[None, Spares]" = weakref.WeakValueDictionary()
@@ -22,27 +23,44 @@ _spares: "weakref.WeakValueDictionary[None, Spares]" = weakref.WeakValueDictiona
 class Spares:
     """The buffers of arrays that have gone. Arrow's pool would return them to the system.
 
-    With the arrays in use, they take no more than those once did alone.
+    With the arrays in use, they take at most EXTRA_BYTES more than those once did alone.
     """
 
     def __init__(self) -> None:
         self.freed: deque[tuple[float, pa.Buffer]] = deque()  # a finalizer can take no lock
         self._kept: list[tuple[float, pa.Buffer]] = []  # from the oldest on
+        self._used = self._most_used = self._spare = 0  # bytes
         self._lock = threading.Lock()
 
     def buffer(self, nbytes: int) -> pa.Buffer:
         with self._lock:
-            kept, oldest = self._kept, time.monotonic() - SPARE_S
-            kept += (self.freed.popleft() for _ in range(len(self.freed)))
-            while kept and kept[0][0] < oldest:
-                del kept[0]
-            for index in reversed(range(len(kept))):  # the latest may still be in the CPU's cache
-                if nbytes <= kept[index][1].size <= SLACK * nbytes:
-                    return kept.pop(index)[1]
-            dropped = 0
-            while kept and dropped < nbytes:
-                dropped += kept.pop(0)[1].size
-        return pa.allocate_buffer(nbytes + nbytes // 16)  # the next may be a little larger
+            for _ in range(len(self.freed)):
+                self._kept.append(self.freed.popleft())
+                self._used -= (size := self._kept[-1][1].size)
+                self._spare += size
+            found = self._fitting(nbytes)
+            size = nbytes + nbytes // 16 if found is None else found.size  # the next may be larger
+            self._trim(self._used + size)
+            found = pa.allocate_buffer(size) if found is None else found
+            self._used += size
+            return found
+
+    def _fitting(self, nbytes: int) -> pa.Buffer | None:
+        for index in reversed(range(len(self._kept))):  # the latest may still be in the CPU's cache
+            if nbytes <= self._kept[index][1].size <= SLACK * nbytes:
+                return self._taken(index)
+        return None
+
+    def _trim(self, used: int) -> None:
+        self._most_used = max(self._most_used, used)
+        room, oldest = self._most_used + EXTRA_BYTES - used, time.monotonic() - SPARE_S
+        while self._kept and (self._spare > room or self._kept[0][0] < oldest):
+            self._taken(0)
+
+    def _taken(self, index: int) -> pa.Buffer:
+        _, buffer = self._kept.pop(index)
+        self._spare -= buffer.size
+        return buffer
 
 
 def spares() -> Spares:

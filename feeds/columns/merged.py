@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Device, Index, Permutation, scatter_rows
+from feeds.columns.compiled import MIN_ROWS, kernels_for_batches
 from feeds.columns.derived import Derived
 from feeds.columns.memory import copy_of, empty
 from feeds.columns.pieces import Pieces
@@ -18,7 +19,7 @@ from feeds.core.once import once
 from feeds.core.schema import Field, dtype_of, fixed_bytes
 from feeds.order.arrays import Array, offsets_of
 
-SCATTERED_ROW_BYTES = 256  # narrower rows are quicker to join and then to gather
+SCATTERED_ROW_BYTES = 256  # numpy is quicker to join narrower rows, and then to gather
 
 
 def merge_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
@@ -92,12 +93,14 @@ class Merged(Column):
             parts = [(np.ascontiguousarray(part.series.array()), part.starts) for part in windows]
             return gather_spans_of(parts, shape[1], self.order.sources).reshape(shape)
         out, start = empty(shape, dtype_of(self.field.dtype)), 0
-        if out.nbytes < SCATTERED_ROW_BYTES * len(out):
+        is_narrow = out.nbytes < SCATTERED_ROW_BYTES * len(out)
+        kernels = kernels_for_batches() if is_narrow and len(out) >= MIN_ROWS else None
+        if is_narrow and not kernels:
             joined = Dense.concat([Dense(part.array()) for part in self.parts]).values
             return joined.take(self.order.sources, axis=0, out=out, mode="clip")
         for part in self.parts:
             places = self.order.destinations[start : (start := start + len(part))]
-            scatter_rows(out, places, part.array())
+            scatter_rows(out, places, part.array(), kernels)
         return out
 
     def on_device(self, device: Device) -> Any:

@@ -13,6 +13,7 @@ from feeds.columns.derived import AsType, Derived
 from feeds.columns.memory import empty
 from feeds.columns.rows import Rows, permute_rows
 from feeds.columns.stacked import Stacked
+from feeds.columns.streamed import WIDE_ROW_BYTES
 from feeds.core.schema import Field
 from feeds.order.arrays import Array
 
@@ -73,7 +74,8 @@ class _Target:
     def like(cls, cells: Column, count: int) -> Self:
         if isinstance(cells, Dense):
             values = empty((count, *cells.values.shape[1:]), cells.values.dtype)
-            return cls(Dense(values, cells.time), None)
+            is_narrow = values[:1].nbytes < WIDE_ROW_BYTES  # numpy copies wide rows as quickly
+            return cls(Dense(values, cells.time), kernels_for(count) if is_narrow else None)
         assert isinstance(cells, Stacked)
         first = cells.layers[0]
         values = empty((count, *first.shape[1:], len(cells.layers)), first.dtype)
@@ -84,7 +86,7 @@ class _Target:
         if self.kernels and isinstance(cells, Stacked) and cells.is_plain:
             self.kernels.scatter_layers(out, places, cells.layers)
         else:
-            scatter_rows(out, places, cells.array())
+            scatter_rows(out, places, cells.array(), self.kernels)
         return _with_cells(column, _Moved(self.whole, places))
 
 

@@ -26,7 +26,7 @@ class Located:
     runs: list[Runs]  # keeps that memory
     shape: tuple[int, ...]  # of a row
     addresses: Array
-    sizes: Array  # in bytes, without padding
+    sizes: Array | None  # in bytes, without padding; None if there is none
 
     def write(self, rows: slice = slice(None), dtype: np.dtype | None = None) -> Array | None:
         """Those rows as a new array; None where numpy should make it."""
@@ -43,9 +43,8 @@ class Located:
             is_done = self.kernels.convert_rows(out.view(word), addresses, word)
         else:
             padding = np.empty(cells, own) if fill is None else np.full(cells, fill, own)
-            is_done = self.kernels.write_runs(
-                out, addresses, self.sizes[rows], padding, first.pads_left
-            )
+            sizes = np.full(len(out), padding.nbytes) if self.sizes is None else self.sizes[rows]
+            is_done = self.kernels.write_runs(out, addresses, sizes, padding, first.pads_left)
         return out.reshape(len(out), *self.shape) if is_done else None
 
 
@@ -61,9 +60,13 @@ def locate(parts: Sequence[Column], order: Permutation | None = None) -> Located
     every = [runs for part in parts if (runs := part.in_memory()) and runs.cells.flags.c_contiguous]
     if len(every) < len(parts):
         return None
-    addresses = _in_order([_addresses(runs) for runs in every], order)
+    addresses = None
+    if order is not None and all(runs.starts is None for runs in every):
+        addresses = kernels.row_addresses([runs.cells for runs in every], order.destinations)
+    if addresses is None:
+        addresses = _in_order([_addresses(runs) for runs in every], order)
     if every[0].fill is None:
-        return Located(kernels, every, shape, addresses, np.full(count, width))
+        return Located(kernels, every, shape, addresses, None)
     sizes = _in_order(
         [np.multiply(r.lengths, r.cells[:1].nbytes, dtype="i8") for r in every], order
     )

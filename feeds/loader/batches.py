@@ -1,6 +1,6 @@
 """Steps to the batches that a training loop gets."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,6 +12,7 @@ from feeds.columns.base import Column, Dense
 from feeds.columns.jagged import KeyByKey
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text
+from feeds.core.once import once
 from feeds.core.schema import require_columns
 from feeds.loader.devices import Host
 from feeds.loader.steps import Steps
@@ -20,9 +21,18 @@ from feeds.loader.steps import Steps
 @dataclass(frozen=True, eq=False)
 class Ready:
     steps: Steps
-    batches: list[Any]
+    columns: list[Iterable[Any]]  # each has a value for each batch
+    names: tuple[str, ...] | None  # of the columns, unless a batch is a tuple
     tensors: list[torch.Tensor]  # those that the batches are parts of
     events: list[torch.cuda.Event]
+
+    @once
+    def batches(self) -> list[Any]:
+        """Made late: thousands of waiting objects would bring on full garbage collections."""
+        rows = zip(*self.columns, strict=True)
+        if (names := self.names) is None:
+            return list(rows)
+        return [dict(zip(names, values, strict=False)) for values in rows]
 
 
 @dataclass(frozen=True)
@@ -38,10 +48,18 @@ class BatchMaker:
         splitter = _Splitter(self.target, self.sparse)
         with self.target.making() as events:
             columns = [splitter.split(rows[name], steps.sizes) for name in names]
-        batches: list[Any] = list(zip(*columns, strict=True))
-        if not self.as_tuple:
-            batches = [dict(zip(names, values, strict=False)) for values in batches]
-        return Ready(steps.without_rows(), batches, splitter.tensors, events)
+        keys = None if self.as_tuple else names
+        return Ready(steps.without_rows(), columns, keys, splitter.tensors, events)
+
+
+@dataclass(frozen=True, eq=False)
+class _Parts:
+    whole: torch.Tensor
+    sizes: list[int]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        # Plain views share one version counter: writing to a batch would break another's backward.
+        return iter(self.whole.unsafe_split_with_sizes(self.sizes))
 
 
 @dataclass
@@ -50,7 +68,7 @@ class _Splitter:
     sparse: bool
     tensors: list[torch.Tensor] = field(default_factory=list)
 
-    def split(self, column: Column, sizes: list[int]) -> Sequence[Any]:
+    def split(self, column: Column, sizes: list[int]) -> Iterable[Any]:
         """The column's values for consecutive runs of rows."""
         if isinstance(column, Text):
             strings = column.values.to_numpy(zero_copy_only=False).tolist()
@@ -71,8 +89,7 @@ class _Splitter:
         if column.field.is_ragged:
             return self.split(column.expand(), sizes)
         whole = self._tensor(column)
-        # Plain views share one version counter: writing to a batch would break another's backward.
-        return [whole] if len(sizes) == 1 else whole.unsafe_split_with_sizes(sizes)
+        return [whole] if len(sizes) == 1 else _Parts(whole, sizes)
 
     def _sparse(self, column: Column) -> torch.Tensor:
         places, values = (self._tensor(Dense(array)) for array in column.coordinates())

@@ -1,8 +1,7 @@
 """The background work of a loader: fetch rounds, cut steps, make batches."""
 
 import threading
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 from feeds.loader.batches import BatchMaker, Ready
 from feeds.loader.cutting import JOIN_S, Cutting, Position
@@ -19,14 +18,12 @@ class Conveyor:
     def __init__(self, cutting: Cutting, make: BatchMaker, start: Position) -> None:
         self._cutting, options = cutting, cutting.delivery.options
         self._makers = ThreadPoolExecutor(make.target.threads, MAKER)
-        self._handed_out: deque[Ready] = deque()
         cut = cutting.steps(start)
-        started = (self._start(make, s, _share_of_prefetch(options, s)) for s in cut)
+        started = ((self._makers.submit(make, s), _share_of_prefetch(options, s)) for s in cut)
         self._batches = Prefetch(started, lambda pair: pair[1], cutting.stop)
 
     def next(self) -> Ready:
         ready = self._batches.take()[0].result()
-        self._handed_out.append(ready)
         self._batches.make_room()  # only now, so that a used group goes before another is made
         return ready
 
@@ -35,12 +32,6 @@ class Conveyor:
         self._batches.close(JOIN_S)
         is_maker = threading.current_thread().name.startswith(MAKER)  # the collector runs anywhere
         self._makers.shutdown(wait=not is_maker, cancel_futures=True)
-
-    def _start(self, make: BatchMaker, some: Steps, share: float) -> tuple[Future[Ready], float]:
-        # Freeing a tensor gives up the GIL, so used batches are freed here, not in the trainer.
-        while len(self._handed_out) > 1:
-            self._handed_out.popleft()
-        return self._makers.submit(make, some), share
 
 
 def _share_of_prefetch(options: Options, some: Steps) -> float:

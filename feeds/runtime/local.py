@@ -1,13 +1,16 @@
 """The tasks of a loader in its own process, without Ray."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 from feeds.columns.base import Index
 from feeds.columns.rows import Rows, concat_rows
+from feeds.core.errors import FeedError
 from feeds.core.tally import Tally
 from feeds.core.warning import warn
 from feeds.order.dealing import Seating
@@ -94,19 +97,25 @@ class _Read:
         if len(pools) == 1 or not self._readers:
             yield from self._work.rounds_here(pools)
             return
-        self._start(pools)
-        read = [self._started.pop(_name(pool)).result() for pool in pools]
-        following: list[Pool] | None = None
+        following = cache(partial(self._plan.window, *pools[0].window.next_key[:2]))
         ends_epoch = pools[0].window.next_key.window == 0
+
+        def make_way(done: int) -> None:
+            """The next window takes the place of the rounds that have gone."""
+            if not (ends_epoch and self._sparing.lasts()):
+                gone = len(following()) * done // max(self._work.rounds - 1, 1)
+                self._start(following()[: gone + READERS])
+
+        self._start(pools)
+        with contextlib.suppress(FeedError):  # it is due only once that window is
+            make_way(0)
+        read = [self._started.pop(_name(pool)).result() for pool in pools]
         for done, one in enumerate(merged_rounds([_drained(rounds) for rounds in read]), 1):
             self._sparing.note_round()
             yield one
             del one
-            # The next window takes the place of the rounds that have gone.
-            is_spared = ends_epoch and self._sparing.lasts()
-            if done < self._work.rounds and not is_spared:
-                following = following or self._plan.window(*pools[0].window.next_key[:2])
-                self._start(following[: len(following) * done // (self._work.rounds - 1)])
+            if done < self._work.rounds:
+                make_way(done)
 
     def _start(self, pools: list[Pool]) -> None:
         assert self._readers

@@ -12,7 +12,6 @@ import struct
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -23,7 +22,10 @@ from feeds.storage.cache import has_room
 
 FOLDER = "feeds-rows-v1"
 ALIGNMENT = 64
+MAPPED_BYTES, MAPPED_ENTRIES = 16 << 30, 4096  # that stay mapped, each with its page tables
 LENGTH, CRC = struct.Struct("<Q"), struct.Struct("<I")
+
+Version = tuple[int, int, int]  # of a file
 
 
 class MappedEntry(NamedTuple):
@@ -89,29 +91,32 @@ class Draft:
             self.give_up(error.strerror or str(error))
 
 
-@dataclass(frozen=True)
 class Entries:
-    folder: str
+    """The first that it opens stay mapped while it lives. Mapping again is slow."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._mapped: dict[str, tuple[Version, MappedEntry]] = {}
+        self._mapped_bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Entries, (self.folder,)
 
     def open(self, name: str) -> MappedEntry | None:
         path = os.path.join(self.folder, FOLDER, name)
         try:
+            if (known := self._mapped.pop(name, None)) and known[0] == _version(os.stat(path)):
+                self._mapped[name] = known
+                return known[1]
             with pa.memory_map(path) as file:  # the buffer outlives the file's descriptor
-                found, whole = os.fstat(file.fileno()), file.read_buffer()
+                version, whole = _version(os.fstat(file.fileno())), file.read_buffer()
         except OSError:
             return None
-        end = whole.size - CRC.size
-        if end < LENGTH.size:
-            return None
-        verdicts = _verdicts(name, found.st_ino, found.st_size, found.st_ctime_ns)
-        if not verdicts:
-            crc = zlib.crc32(whole[:end], zlib.crc32(name.encode()))
-            verdicts.append((crc,) == CRC.unpack(whole[end:]))
-        if not verdicts[0]:
-            return None
-        (length,) = LENGTH.unpack(whole[end - LENGTH.size : end])
-        trailer = json.loads(whole.slice(end - LENGTH.size - length, length).to_pybytes())
-        return MappedEntry(trailer["contents"], [whole.slice(*one) for one in trailer["buffers"]])
+        entry = _checked(name, version, whole)
+        if entry and self._mapped_bytes < MAPPED_BYTES and len(self._mapped) < MAPPED_ENTRIES:
+            self._mapped[name] = version, entry
+            self._mapped_bytes += whole.size
+        return entry
 
     @contextmanager
     def draft(self, name: str) -> Iterator[Draft]:
@@ -122,7 +127,24 @@ class Entries:
             draft.discard()
 
 
+def _version(found: os.stat_result) -> Version:
+    return found.st_ino, found.st_size, found.st_ctime_ns
+
+
+def _checked(name: str, version: Version, whole: pa.Buffer) -> MappedEntry | None:
+    if (end := whole.size - CRC.size) < LENGTH.size:
+        return None
+    if not (verdicts := _verdicts(name, version)):
+        crc = zlib.crc32(whole[:end], zlib.crc32(name.encode()))
+        verdicts.append((crc,) == CRC.unpack(whole[end:]))
+    if not verdicts[0]:
+        return None
+    (length,) = LENGTH.unpack(whole[end - LENGTH.size : end])
+    trailer = json.loads(whole.slice(end - LENGTH.size - length, length).to_pybytes())
+    return MappedEntry(trailer["contents"], [whole.slice(*one) for one in trailer["buffers"]])
+
+
 @lru_cache(1 << 16)
-def _verdicts(name: str, *version: int) -> list[bool]:
+def _verdicts(name: str, version: Version) -> list[bool]:
     """Whether that version of an entry is whole. Each process finds out once, as it takes long."""
     return []
