@@ -18,6 +18,7 @@ from feeds.storage.base import File
 from feeds.storage.stores import Stores
 
 AHEAD_BYTES = 64 << 20
+READS_AT_ONCE = 12  # as waking the thread that sends them takes as long as sending one
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,10 +93,10 @@ class _Fetcher:
         if row != next(iter(started), row):  # a stage has passed some rows over, or gone back
             for other in [other for other in started if other < row or row not in started]:
                 started.pop(other).cancel()
-        for later in range(row + len(started), min(row + READS_AHEAD, len(sizes))):
-            if later > row and sizes[row : later + 1].sum() > AHEAD_BYTES:
-                break
-            started[later] = self._start(later)
+        if len(started) <= READS_AHEAD - READS_AT_ONCE:
+            fitting = sizes[row : row + READS_AHEAD].cumsum().searchsorted(AHEAD_BYTES, "right")
+            for later in range(row + len(started), row + max(int(fitting), 1)):
+                started[later] = self._start(later)
         data = started.pop(row).result()
         if tally := running_tally():
             tally.bytes_read += len(data)

@@ -85,6 +85,12 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     return whole.reshape(shape)
 
 
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    out = empty(shape, dtype)
+    out.reshape(-1).view(np.uint8).fill(0)
+    return out
+
+
 def copy_of(values: Array, dtype: np.dtype) -> Array:
     """`values.astype(dtype, order="C")`, in memory from `empty`."""
     out = empty(values.shape, dtype)

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from feeds.columns.base import Column, Dense, Device, Index
+from feeds.columns.memory import zeros
 from feeds.columns.nullable import Nullable, with_nulls
 from feeds.columns.ragged import Ragged
 from feeds.core.errors import DataError
@@ -112,6 +113,6 @@ class Sparse(Column):
 
     def _spread(self, values: Array) -> Array:
         self._require_room()
-        dense = np.zeros((len(self) * math.prod(self.shape), *values.shape[1:]), values.dtype)
+        dense = zeros((len(self) * math.prod(self.shape), *values.shape[1:]), values.dtype)
         dense[self._flat_places()] = values
         return dense.reshape(len(self), *self.shape, *values.shape[1:])

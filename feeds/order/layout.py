@@ -15,6 +15,7 @@ MIN_CHUNKS = 4
 
 POOL_BYTES = 64 << 20
 POOL_ROWS = 500_000
+SPLIT_BYTES = 32 << 20
 MAX_POOL_BYTES = 512 << 20
 FEW_POOLS = 8  # past these, quick pools double in size, as a task costs Ray tens of milliseconds
 MAX_POOLS = 32  # in a window, unless they would pass MAX_POOL_BYTES
@@ -130,6 +131,8 @@ def shuffled_layout(
     nbytes = held * sizes.row_bytes
     pools = max(-(-nbytes // POOL_BYTES), -(-held // POOL_ROWS))
     pools = min(pools // sizes.growth, pools if is_costly else max(pools // 2, FEW_POOLS))
+    if held == sizes.total_rows and nbytes >= SPLIT_BYTES and not sizes.share:
+        pools = max(pools, 2)  # no other window of the epoch is there for a second core
     chunks = -(-held * sizes.chunks // sizes.total_rows)
     pools += -pools % (2 if pools > 2 else 1)  # so that no core idles while the last is read
     pools = min(max(min(pools, MAX_POOLS), -(-nbytes // MAX_POOL_BYTES), 1), chunks)

@@ -12,7 +12,7 @@ from feeds.order.arrays import Array, offsets_of
 from feeds.order.dealing import Seating
 from feeds.tasks.rounds import Header, Key, Round
 
-BLOCK_BYTES = 40 << 20  # Ray Data passes a few hundred blocks a second, so they must be large
+BLOCK_BYTES = 56 << 20  # Ray Data passes a few hundred blocks a second, so they must be large
 MAX_ROUND_BYTES = 256 << 20
 NO_ROWS = Rows({}, 0)
 

@@ -24,7 +24,7 @@ from feeds.tasks.work import as_feed_error
 FIRST_POOLS_AHEAD = 2
 TASK_SECONDS = 1.0  # Ray Data costs a worker and its owner some 50 ms a task
 LAST_TASK_SECONDS = 0.25
-TASK_BYTES = 32 << 20
+TASK_BYTES = 48 << 20
 CAPACITY_LIFETIME_S = 2.0
 
 
