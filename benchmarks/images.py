@@ -1,15 +1,17 @@
 """Decoding, cropping and flipping JPEGs, against a torch DataLoader, with default settings on Ray.
 
 Each contender takes some steps to warm up, and is then timed over whole epochs without a pause.
+They take turns, and the ratios are those of their medians.
 """
 
 import argparse
 import contextlib
 import sys
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from itertools import chain, count, islice
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,6 +57,7 @@ def cpu_seconds() -> Counter[str]:
 
 
 def timed(name: str, epoch: Epoch, steps: int) -> Result:
+    measure.settle()
     batches = chain.from_iterable(epoch() for _ in count())
     deque(islice(batches, WARM_STEPS), maxlen=0)
     before, began = cpu_seconds(), time.perf_counter()
@@ -68,7 +71,6 @@ def timed(name: str, epoch: Epoch, steps: int) -> Result:
 
 
 def of_feed(name: str, feed: feeds.Feed, steps: int, **options: Any) -> Result:
-    measure.settle(2)
     with feed.loader(**options) as loader:
         return timed(name, loader.__iter__, steps)
 
@@ -83,38 +85,47 @@ def parse_args() -> argparse.Namespace:
     flags.add_argument("--data", type=Path, default=measure.parser(None).get_default("data"))
     flags.add_argument("--rows", type=int, default=photos.ROWS)
     flags.add_argument("--epochs", type=int, default=2, help="that are timed")
+    flags.add_argument("--rounds", type=int, default=3)
     flags.add_argument("--local", action="store_true", help="also run the function without Ray")
     return flags.parse_args()
 
 
+def race(args: argparse.Namespace) -> dict[str, list[Result]]:
+    path, steps = photos.write(args.data, args.rows), args.epochs * -(-args.rows // BATCH)
+    theirs = image_products.torch_stream("images", path / "parquet", measure.CORES, "cpu")
+    next(theirs())  # its workers fork before Ray has started threads here
+    stored = feeds.read_parquet(path / "parquet")
+    own = stored.select(["image.bytes", "label"]).shuffle().random_map(photos.pillow_stage)
+    if args.local:
+        of_feed("Pillow, local=True", own.batch(BATCH), steps // 2, local=True)
+    results = defaultdict(list)
+    with emulator() as gcs, measure.local_ray(1 << 30):
+        ours = {
+            "Pillow": own.batch(BATCH),
+            "decode_image": decoded(stored.select(["image", "label"])),
+            "read_files": of_files(path / "files"),
+            "emulator": of_files(gcs.upload(path / "files"), storage_options=gcs.options),
+        }
+        with gcs.faults(latency=LATENCY_S):
+            for _ in range(args.rounds):
+                results["DataLoader"].append(timed("DataLoader, Pillow", theirs, steps))
+                for name, feed in ours.items():
+                    results[name].append(of_feed(name, feed, steps))
+    return results
+
+
 def main() -> None:
     args = parse_args()
-    path, steps = photos.write(args.data, args.rows), args.epochs * -(-args.rows // BATCH)
     print(f"{'':<26}{'images/s':>9}{'labels':>8}  CPU µs an image")
-    theirs = image_products.torch_stream("images", path / "parquet", measure.CORES, "cpu")
-    peer = timed("DataLoader, Pillow", theirs, steps)
-    stored = feeds.read_parquet(path / "parquet")
-    own = (
-        stored.select(["image.bytes", "label"])
-        .shuffle()
-        .random_map(photos.pillow_stage)
-        .batch(BATCH)
-    )
-    if args.local:
-        of_feed("Pillow, local=True", own, steps // 2, local=True)
-    with emulator() as gcs, measure.local_ray(1 << 30):
-        function = of_feed("Pillow", own, steps)
-        built_in = of_feed("decode_image", decoded(stored.select(["image", "label"])), steps)
-        disk = of_feed("read_files", of_files(path / "files"), steps)
-        remote = of_files(gcs.upload(path / "files"), storage_options=gcs.options)
-        with gcs.faults(latency=LATENCY_S):
-            bucket = of_feed("read_files, emulator", remote, steps)
-    labels = min(result.labels for result in (function, built_in, disk, bucket))
+    results = race(args)
+    rate = {name: median(one.rate for one in found) for name, found in results.items()}
+    del results["DataLoader"]
+    labels = min(one.labels for found in results.values() for one in found)
     bars = {
-        "Pillow, against the DataLoader": (function.rate / peer.rate, 0.75),
-        "decode_image, against the DataLoader": (built_in.rate / peer.rate, 1.1),
+        "Pillow, against the DataLoader": (rate["Pillow"] / rate["DataLoader"], 0.75),
+        "decode_image, against the DataLoader": (rate["decode_image"] / rate["DataLoader"], 1.1),
         "Labels, against a full shuffle": (labels / labels_under_a_full_shuffle(args.rows), 0.95),
-        "The emulator, against local files": (bucket.rate / disk.rate, 0.5),
+        "The emulator, against local files": (rate["emulator"] / rate["read_files"], 0.5),
     }
     for name, (ratio, least) in bars.items():
         print(f"{name:<40}{ratio:>5.2f}  (at least {least})")

@@ -86,7 +86,7 @@ def race(contestants: dict[str, Contestant], rounds: int) -> dict[str, list[floa
     rates: dict[str, list[float]] = {name: [] for name in contestants}
     counts = set()
     for _ in range(rounds + 1):
-        measure.settle(2)  # the last contestant reads ahead
+        measure.settle()  # the last contestant reads ahead
         for name, run in contestants.items():
             began = time.perf_counter()
             counts.add(ids := run())

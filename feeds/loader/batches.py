@@ -12,7 +12,6 @@ from feeds.columns.base import Column, Dense
 from feeds.columns.jagged import KeyByKey
 from feeds.columns.ragged import Ragged
 from feeds.columns.text import Text
-from feeds.core.once import once
 from feeds.core.schema import require_columns
 from feeds.loader.devices import Host
 from feeds.loader.steps import Steps
@@ -21,18 +20,25 @@ from feeds.loader.steps import Steps
 @dataclass(frozen=True, eq=False)
 class Ready:
     steps: Steps
-    columns: list[Iterable[Any]]  # each has a value for each batch
-    names: tuple[str, ...] | None  # of the columns, unless a batch is a tuple
+    batches: list[Any]
     tensors: list[torch.Tensor]  # those that the batches are parts of
     events: list[torch.cuda.Event]
 
-    @once
-    def batches(self) -> list[Any]:
-        """Made late: thousands of waiting objects would bring on full garbage collections."""
-        rows = zip(*self.columns, strict=True)
-        if (names := self.names) is None:
-            return list(rows)
-        return [dict(zip(names, values, strict=False)) for values in rows]
+
+@dataclass(frozen=True, eq=False)
+class Made:
+    """The tensors of some steps, not yet cut into batches."""
+
+    steps: Steps
+    columns: list[Iterable[Any]]  # each has a value for each batch
+    names: tuple[str, ...] | None  # of the columns, unless a batch is a tuple
+    tensors: list[torch.Tensor]
+    events: list[torch.cuda.Event]
+
+    def split(self) -> Ready:
+        rows, names = zip(*self.columns, strict=True), self.names
+        batches = list(rows) if names is None else [dict(zip(names, r, strict=False)) for r in rows]
+        return Ready(self.steps, batches, self.tensors, self.events)
 
 
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class BatchMaker:
     as_tuple: tuple[str, ...] | None
     sparse: bool
 
-    def __call__(self, steps: Steps) -> Ready:
+    def __call__(self, steps: Steps) -> Made:
         rows = steps.rows
         names = (self.as_tuple or tuple(rows.columns)) if steps.sizes else ()
         require_columns(rows.schema, names, "as_tuple")
@@ -49,7 +55,7 @@ class BatchMaker:
         with self.target.making() as events:
             columns = [splitter.split(rows[name], steps.sizes) for name in names]
         keys = None if self.as_tuple else names
-        return Ready(steps.without_rows(), columns, keys, splitter.tensors, events)
+        return Made(steps.without_rows(), columns, keys, splitter.tensors, events)
 
 
 @dataclass(frozen=True, eq=False)

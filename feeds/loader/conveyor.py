@@ -1,6 +1,8 @@
 """The background work of a loader: fetch rounds, cut steps, make batches."""
 
 import threading
+from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from feeds.loader.batches import BatchMaker, Ready
@@ -18,20 +20,32 @@ class Conveyor:
     def __init__(self, cutting: Cutting, make: BatchMaker, start: Position) -> None:
         self._cutting, options = cutting, cutting.delivery.options
         self._makers = ThreadPoolExecutor(make.target.threads, MAKER)
+        self._handed_out: deque[Ready] = deque()
         cut = cutting.steps(start)
         started = ((self._makers.submit(make, s), _share_of_prefetch(options, s)) for s in cut)
-        self._batches = Prefetch(started, lambda pair: pair[1], cutting.stop)
+        self._made = Prefetch(started, lambda pair: pair[1], cutting.stop)
+        self._next = Prefetch(self._split(), lambda _: 1, cutting.stop)
 
     def next(self) -> Ready:
-        ready = self._batches.take()[0].result()
-        self._batches.make_room()  # only now, so that a used group goes before another is made
+        self._handed_out.append(ready := self._next.take())
+        self._next.make_room()
         return ready
 
     def stop(self) -> None:
         self._cutting.close()
-        self._batches.close(JOIN_S)
+        self._made.close(JOIN_S)
         is_maker = threading.current_thread().name.startswith(MAKER)  # the collector runs anywhere
         self._makers.shutdown(wait=not is_maker, cancel_futures=True)
+        self._next.close(0 if is_maker else JOIN_S)
+
+    def _split(self) -> Iterator[Ready]:
+        """One group ahead: thousands of waiting objects would bring on full garbage collections."""
+        while True:
+            yield self._made.take()[0].result().split()
+            # Freeing a tensor gives up the GIL, so used batches are freed here, not in the trainer.
+            while len(self._handed_out) > 1:
+                self._handed_out.popleft()
+            self._made.make_room()  # only now, so that a used group goes before another is made
 
 
 def _share_of_prefetch(options: Options, some: Steps) -> float:

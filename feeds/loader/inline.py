@@ -33,4 +33,4 @@ def inline_batches(
     make, meter = BatchMaker(Host(), as_tuple=None, sparse=False), Meter(None)
     for some in cut:
         meter.received(some.tally, 0)  # for its warnings
-        yield make(some)
+        yield make(some).split()

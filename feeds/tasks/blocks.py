@@ -12,7 +12,7 @@ from feeds.order.arrays import Array, offsets_of
 from feeds.order.dealing import Seating
 from feeds.tasks.rounds import Header, Key, Round
 
-BLOCK_BYTES = 56 << 20  # Ray Data passes a few hundred blocks a second, so they must be large
+BLOCK_BYTES = 16 << 20  # Ray Data passes a few hundred blocks a second, so they must be large
 MAX_ROUND_BYTES = 256 << 20
 NO_ROWS = Rows({}, 0)
 
@@ -24,10 +24,10 @@ class Piece(NamedTuple):
 
 
 def rounds_of(
-    pieces: Iterator[Piece], whole: Header, tally: Tally, seating: Seating
+    pieces: Iterator[Piece], whole: Header, tally: Tally, seating: Seating, block_bytes: int = 0
 ) -> Iterator[Round]:
     """`whole` tells where the pieces begin and end. Rows before an error still come out."""
-    target = min(BLOCK_BYTES * seating.nodes, MAX_ROUND_BYTES)
+    target = min((block_bytes or BLOCK_BYTES) * seating.nodes, MAX_ROUND_BYTES)
     held: list[Piece] = []
     key = end = whole.key
     mark, nbytes = None, 0

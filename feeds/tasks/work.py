@@ -34,6 +34,7 @@ class Work:
     pool_stages: PoolStages
     slice_stages: SliceStages | None
     rounds: int  # in a window of several pools
+    block_bytes: int = 0  # in any other round, if not the usual
     batching: Batching | None = None  # None in a pass
     seating: Seating = ALONE
     expand_late: bool = True
@@ -116,7 +117,8 @@ class Work:
             yield from rounds_of((Piece(rows) for rows in pieces), header, tally, seating)
         else:
             final = self._final(pieces, tally, window.epoch, window.number)
-            yield from rounds_of(final, self._bucketed_header(header), tally, seating)
+            header = self._bucketed_header(header)
+            yield from rounds_of(final, header, tally, seating, self.block_bytes)
 
     def _slice_rounds(self, slices: Slices) -> Iterator[Round]:
         in_runs = self.deals_in_runs(slices)
@@ -131,7 +133,9 @@ class Work:
         tally, nbytes, seconds = slices.tally, 0, 0.0
         pieces = self._slice_pieces(slices, tally)
         began = time.perf_counter()
-        for one in rounds_of(pieces, self._bucketed_header(header), tally, seating):
+        for one in rounds_of(
+            pieces, self._bucketed_header(header), tally, seating, self.block_bytes
+        ):
             nbytes, seconds = nbytes + one.header.nbytes, seconds + time.perf_counter() - began
             if one.header.is_last and (rows := slices.stop - slices.start) > 0:
                 one.header = replace(one.header, cost=Cost(seconds / rows, nbytes / rows))

@@ -35,6 +35,21 @@ def test_scattered_layers_are_stacked_rows(count, width, dtype):
     assert np.array_equal(out, expected)
 
 
+@given(
+    st.integers(1, 99),
+    st.sampled_from([(), (1,), (2,), (13,), (3, 5)]),
+    st.sampled_from(["?", "f2", "f4", "i8"]),
+)
+def test_scattered_rows_are_numpys(count, shape, dtype):
+    random = np.random.default_rng(count)
+    values = random.integers(-2, 99, (count + 1, *shape)).astype(dtype)[1:]
+    destinations, out = random.permutation(count + 3)[:count], np.ones((count + 3, *shape), dtype)
+    expected = out.copy()
+    expected[destinations] = values
+    assert kernels.scatter_rows(out, destinations, values)
+    assert np.array_equal(out, expected)
+
+
 def stacks():
     ids = np.arange(1000)
     flat = np.stack([ids, -ids], 1)

@@ -59,10 +59,11 @@ def test_it_gives_the_permuted_rows_or_else_the_pieces(cuts, is_alike, miscount)
         assert plain(concat_rows(found)) == plain(concat_rows(pieces))
 
 
-def test_the_compiled_loop_gives_the_same(monkeypatch):
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_compiled_loop_gives_the_same(monkeypatch, kind):
     pytest.importorskip("numba")
     monkeypatch.setattr(scattering, "kernels_for", lambda rows: compiled._loaded())
-    pieces = [piece(0, 300, "widened"), piece(300, 1000, "widened")]
+    pieces = [piece(0, 300, kind), piece(300, 1000, kind)]
     order = Permutation(np.random.default_rng(0).permutation(1000))
     assert plain(permute_as_they_come(iter(pieces), order)) == plain(permute_rows(pieces, order))
 

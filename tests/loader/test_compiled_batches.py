@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import feeds
-from feeds.columns import compiled, kernels
+from feeds.columns import compiled, kernels, merged
 from feeds.columns.base import Dense
 from feeds.columns.streamed import streamed
 from feeds.columns.windows import Windows
@@ -20,6 +20,7 @@ ROWS = 3000
 def start_compiling(monkeypatch):
     monkeypatch.setattr(compiled, "MIN_BYTES", 1)
     monkeypatch.setattr(compiled, "BYTES_BEFORE_COMPILING", -1)
+    monkeypatch.setattr(merged, "MIN_ROWS", 1)
 
 
 @given(st.lists(st.integers(0, 9000), min_size=1, max_size=9).filter(any), st.data())
@@ -91,7 +92,9 @@ def test_every_kind_of_column_gives_the_same_batches(tmp_path, monkeypatch, rank
     assert len(kernels._convert_rows.signatures) >= 3
 
 
-@pytest.mark.parametrize("loop", ["_write_runs", "_convert_rows", "_take_turns"])
+@pytest.mark.parametrize(
+    "loop", ["_write_runs", "_convert_rows", "_take_turns", "_place_addresses", "_scatter_rows"]
+)
 def test_where_compiling_fails_numpy_makes_the_batches(tmp_path, monkeypatch, loop):
     monkeypatch.setattr(layout, "POOL_ROWS", 500)
     feed = next(recipes(tmp_path)).batch(100)

@@ -122,6 +122,19 @@ def test_a_batch_is_the_callers():
     assert batches(loader)[1] == {"x": table[2:4].tolist(), "r": [[1], [2, 3]]}
 
 
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, torch.no_grad, lambda: torch.device("meta")]
+)
+def test_the_mode_in_which_one_batch_was_taken_does_not_stay_on_the_next(mode):
+    loader = feeds.from_columns({"x": np.arange(8.0)}).batch(2).loader(local=True)
+    with mode():
+        next(iter(loader))
+    x, weight = next(iter(loader))["x"], torch.ones(2, requires_grad=True)
+    x += weight
+    (x * weight).sum().backward()
+    assert weight.grad.tolist() == [4, 5]
+
+
 def test_text_and_ragged_rows_are_lists():
     data = {"s": ["a", None], "b": [b"", b"\xff"], "words": [["x"], []], "n": [[[1], []], [[2, 3]]]}
     assert batches(feeds.from_columns(data).batch(2).loader(local=True)) == [data]

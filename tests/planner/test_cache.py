@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import shutil
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -193,6 +194,26 @@ def test_a_damaged_entry_is_made_again(stored, folder, damage):
     first.write_bytes(damage(whole, second.read_bytes()))
     assert rows(cached, "id") == list(range(240))
     assert first.read_bytes() == whole
+
+
+def test_an_entry_stays_mapped_until_its_file_changes(folder):
+    def store(value):
+        with own.draft("name") as draft:
+            draft.commit({"buffer": draft.add(memoryview(value))})
+
+    own = entries.Entries(str(folder))
+    store(b"early")
+    assert own.open("name") is own.open("name")
+    assert pickle.loads(pickle.dumps(own)).open("name") is not own.open("name")
+    store(b"later")
+    assert own.open("name").buffers[0].to_pybytes() == b"later"
+    (path,) = files_in(folder)
+    path.write_bytes(b"")
+    assert own.open("name") is None
+    store(b"again")
+    assert own.open("name")
+    path.unlink()
+    assert own.open("name") is None
 
 
 def test_a_full_disk_costs_no_row_and_leaves_no_draft(stored, folder, monkeypatch):

@@ -37,6 +37,26 @@ def test_yields_stay_apart_and_in_order_across_runs(ray_cluster):
     assert seen == [(item, (item, part)) for item in range(20) for part in range(item % 4)]
 
 
+def test_without_order_no_task_waits_for_one_of_its_own_or_an_earlier_run(ray_cluster, tmp_path):
+    def work(item):
+        while item == 0 and not (tmp_path / "go").exists():
+            time.sleep(0.05)
+        yield from ((item, part) for part in range(3))
+
+    outputs = queue.SimpleQueue()
+    execution = Execution(work, iter(range(12)), {}, outputs.put, is_ordered=False)
+    seen = []
+    for allowed, count in [(8, 21), (13, 12), (13, 3)]:  # the first run has eight items
+        execution.allow(allowed)
+        if count == 3:
+            (tmp_path / "go").touch()
+        for output in (outputs.get(timeout=60) for _ in range(count)):
+            seen.append((output.ticket, *unpack(ray.get(output.ref))))
+    assert outputs.get(timeout=60) is None
+    by_task = sorted(seen, key=lambda one: one[0])
+    assert by_task == [(item, item, part) for item in range(12) for part in range(3)]
+
+
 def test_only_allowed_tasks_start(ray_cluster):
     outputs = queue.SimpleQueue()
     execution = Execution(lambda item: iter([item]), itertools.count(), {}, outputs.put)

@@ -9,7 +9,7 @@ import pytest
 import feeds
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE, Needs
-from feeds.runtime.ray import cluster, read
+from feeds.runtime.ray import cluster, read, tickets
 from feeds.runtime.ray.requests import Form
 from feeds.tasks.rounds import Key
 from tests.runtime.watching import MB
@@ -31,6 +31,20 @@ def test_more_is_kept_for_slow_ranks_once_data_nodes_have_joined(monkeypatch):
     for store, kept in [(0, 64), (400, 100), (8000, 64 + 2 * (80 + 10))]:
         offers.append(cluster.Capacity(has_data_nodes=True, slots=4, object_store_bytes=store * MB))
         assert started.bytes_behind == kept * MB
+
+
+def test_a_task_gets_the_earliest_ticket_and_keeps_it_when_tried_again(monkeypatch):
+    monkeypatch.setattr(tickets, "execute", Mock())
+    monkeypatch.setattr(tickets, "ray", Mock())
+
+    async def start():
+        return tickets.Tickets((0, 0), None, Needs(), tickets.Changes(), pytest.fail, 0)
+
+    run = asyncio.run(start())
+    first, *_ = map(run.submit, "abc")
+    assert [run.claim(task) for task in (2, 2, 0)] == ["a", "a", "b"]
+    run.finish(first)
+    assert [run.claim(task) for task in (2, 1)] == [None, "c"]
 
 
 @pytest.mark.parametrize("pool_mib", [16, 64, 320, 512, 4096])

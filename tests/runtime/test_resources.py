@@ -135,6 +135,25 @@ def test_a_rank_that_only_prefetches_makes_no_other_read_again(tmp_path):
     assert len(calls) == len(set(calls))
 
 
+@pytest.mark.parametrize("is_sliced", [False, True])
+def test_a_jump_leaves_nothing_of_the_earlier_read_in_the_store(is_sliced):
+    def widen(columns):
+        return {"x": np.zeros((len(columns["id"]), 1000), np.uint8)}
+
+    def held():
+        return until_still(lambda: store().object_store_bytes_primary_copy // MB)
+
+    feed = ids(40_000).map(widen).shuffle()
+    feed = feed.map(lambda columns: {"x": columns["x"][:, :1]}) if is_sliced else feed
+    with feed.batch(100).loader(prefetch=1, pools_ahead=1) as loader:
+        sizes = []
+        for epoch in (1, 10, 20, 30):
+            loader.set_epoch(epoch)
+            next(iter(loader))
+            sizes += [held()] if epoch in (1, 30) else []
+    assert sizes[1] < sizes[0] + 30  # a round has 40
+
+
 def test_no_task_or_actor_outlives_its_loader(tmp_path):
     gc.collect()
     assert eventually(lambda: not dealers())

@@ -18,6 +18,7 @@ It changes only executors of its own. `tune_for_dealer` goes further, and feeds 
 """
 
 import contextlib
+import gc
 import logging
 import math
 import queue
@@ -47,8 +48,7 @@ from feeds.runtime.ray.packing import pack, unpack
 
 THREAD = "feeds-execution"
 DATASET = "feeds_run"
-POLL_S = 0.03  # until any task has a block
-DEALER_POLL_S = 0.002  # and then for all the others; Ray Data's default is 0.1
+DEALER_POLL_S = 0.002  # for more blocks, once one has come; Ray Data's default is 0.1
 IDLE_POLL_S = 0.25
 MAX_TASK_RETRIES = 8
 MIN_RUN_ITEMS = 8
@@ -220,6 +220,7 @@ def tune_for_dealer() -> None:
     logging.getLogger("ray._private.worker").addFilter(
         lambda record: "blocking ray.get" not in record.getMessage()
     )
+    gc.freeze()  # or each full collection would go through Ray Data's and pandas' modules
 
 
 def end_all_tasks(timeout: float) -> None:
@@ -306,6 +307,8 @@ class _NoRequests(ClusterAutoscaler):
 
 
 class Executor(streaming_executor.StreamingExecutor):
+    poll_s = 0.01  # for any block; no task starts meanwhile
+
     def __init__(self, context: DataContext, name: str) -> None:
         super().__init__(context, name)
         self._metadata_fetcher = InlineMetadataFetcher()  # the other holds a block for a step
@@ -313,7 +316,7 @@ class Executor(streaming_executor.StreamingExecutor):
     def _scheduling_loop_step(self, topology: Any) -> bool:
         """Ray's own wait lasts its whole time, unless every task has a block."""
         if tasks := [task.get_waitable() for op in topology for task in op.get_active_tasks()]:
-            ray.wait(tasks, timeout=POLL_S, fetch_local=False)
+            ray.wait(tasks, timeout=self.poll_s, fetch_local=False)
         return super()._scheduling_loop_step(topology)
 
     @property

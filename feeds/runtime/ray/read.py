@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,8 @@ from feeds.tasks.work import as_feed_error
 FIRST_POOLS_AHEAD = 2
 TASK_SECONDS = 1.0  # Ray Data costs a worker and its owner some 50 ms a task
 LAST_TASK_SECONDS = 0.25
-TASK_BYTES = 48 << 20
+MIN_TASK_BYTES, MAX_TASK_BYTES = 32 << 20, 48 << 20  # that come of slices
+BLOCK_BYTES = 56 << 20  # a round costs Ray some 10 ms, so most tasks give only one
 CAPACITY_LIFETIME_S = 2.0
 
 
@@ -55,7 +56,8 @@ class Read:
         # Several ranks must agree on the rounds. For one, fewer are less work for Ray Data.
         room = int(self._offer.object_store_bytes / 6) if form.seating.ranks == 1 else 0
         expand_late = delivery.options.expand_late
-        self._work = work = plan.work(form.seating, expand_late=expand_late, round_bytes=room)
+        work = plan.work(form.seating, expand_late=expand_late, round_bytes=room)
+        self._work = work = replace(work, block_bytes=BLOCK_BYTES)
         self._prefetched = form.seating.ranks * delivery.options.prefetched_bytes
         self._dealer = dealer
         self._ahead = self._options.pools_ahead or FIRST_POOLS_AHEAD
@@ -71,7 +73,9 @@ class Read:
         self._loops = [self._guarded(self._submit_pools()), self._guarded(self._keep_rounds())]
         if work.slice_stages:
             asked = work.slice_stages.resources if work.slice_stages.in_actors else None
-            needs = Needs(asked or plan.needs.resources, TASK_BYTES * min(form.seating.nodes, 4))
+            fitting = self._offer.share_of_store // (self._offer.slots + 3)
+            nbytes = min(max(fitting, MIN_TASK_BYTES), MAX_TASK_BYTES) * min(form.seating.nodes, 4)
+            needs = Needs(asked or plan.needs.resources, nbytes)
             self.runs.append(Tickets((name, 1), work, needs, self.changes, self.fail, 0))
             self._loops.append(self._guarded(self._submit_slices()))
 
@@ -113,7 +117,6 @@ class Read:
 
     async def _submit_pools(self) -> None:
         windows, submitted, epoch = self._own_windows(), 0, self.origin.epoch
-        second = 0  # the pools before the second epoch
         while True:
             await self.changes.until(partial(self._may_start, submitted, False))
             try:
@@ -129,10 +132,8 @@ class Read:
             self._windows.put_nowait(started)
             self.runs[0].expect(len(pools))
             is_spared, epoch = epoch == self.origin.epoch < window.epoch, window.epoch
-            if is_spared:
-                second = submitted
-            elif epoch > self.origin.epoch + 1:  # the read may well end with its first epoch
-                await self.changes.until(lambda n=second: n < self._wanted)  # type: ignore[misc]
+            if epoch > self.origin.epoch + 1:  # the read may well end with its first epoch
+                await self.changes.until(lambda: self.kept.lead.epoch > self.origin.epoch)
             for pool in pools:
                 await self.changes.until(partial(self._may_start, submitted, is_spared))
                 started.tickets.append(self.runs[0].submit([pool] if started.is_fused else pool))
@@ -233,9 +234,10 @@ class Read:
 
     def _has_room(self) -> bool:
         run = self.runs[1]
-        most = self._options.pools_ahead or (run.offer or self._capacity()).most_tasks_ahead(
-            run.needs
-        )
+        offer = run.offer or self._capacity()
+        # Until the cost is known, tasks are too short to be worth queuing.
+        most = offer.most_tasks_ahead(run.needs) if self._cost else offer.slots
+        most = self._options.pools_ahead or most
         return len(self._finals) <= most // self.form.dealers
 
     def _rows_for_a_task(self, slicer: Slicer, window: Window) -> int:
@@ -247,7 +249,7 @@ class Read:
         if window.ends_epoch and window.epoch == self.origin.epoch:
             # It may be the only epoch. Ever shorter tasks let all workers end it together.
             left = (window.stored_rows - slicer.position) * cost.seconds
-            share = left / max(self._capacity().slots, 1) / 2
+            share = left / max(self._capacity().slots, 1) / 1.5
             seconds = min(max(share, LAST_TASK_SECONDS), seconds)
         return int(min(seconds / max(cost.seconds, 1e-9), by_size))
 

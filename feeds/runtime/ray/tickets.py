@@ -135,7 +135,7 @@ class Tickets:
         ticket.refs.clear()
         self._finished += (n for n, one in self._tickets.items() if one is ticket)
         while len(self._finished) > self._remembered:
-            del self._tickets[self._finished.popleft()]
+            self._tickets.pop(self._finished.popleft()).item = None
         self._changes.notify()
 
     def claim(self, number: int) -> Any:
@@ -165,8 +165,8 @@ class Tickets:
         return ticket.is_wanted
 
     def close(self) -> None:
-        for ticket in self._tickets.values():
-            ticket.is_wanted = False
+        for ticket in [*self._tickets.values(), *self._unclaimed]:
+            ticket.is_wanted, ticket.item = False, None  # an item may hold blocks too
             ticket.refs.clear()
         self._tickets.clear()
         self._unclaimed.clear()

@@ -135,8 +135,10 @@ def test_files_become_parquet(folder, tmp_path):
 def test_fetches_run_ahead_across_slices_and_stop_at_the_end(folder, fetched):
     column = feeds.read_files(folder)._recipe.source._files.take(slice(100)).in_turn()
     assert column.take(slice(2)).expand().values.to_pylist() == [b"0", b"1"]
-    assert len(fetched) == lazy.READS_AHEAD + 1
-    assert column.take(slice(2, None)).expand().values[-1].as_py() == b"99"
+    assert len(fetched) == lazy.READS_AHEAD
+    column.take(slice(2, lazy.READS_AT_ONCE + 1)).expand()
+    assert len(fetched) == lazy.READS_AHEAD + lazy.READS_AT_ONCE
+    assert column.take(slice(lazy.READS_AT_ONCE + 1, None)).expand().values[-1].as_py() == b"99"
     assert len(fetched) == 100
 
 
