@@ -13,12 +13,15 @@ BYTES_BEFORE_COMPILING = 1 << 30
 _rows_seen = _bytes_seen = 0
 
 
-def kernels_for(rows: int) -> Any:
-    """The module for a shuffle, or None where numpy should do the work."""
+def kernels_for(rows: int, *, is_slight: bool = False) -> Any:
+    """The module for a shuffle, or None where numpy should do the work.
+
+    A slight gain is no reason to compile.
+    """
     global _rows_seen
     if not MIN_ROWS <= rows <= MAX_ROWS:
         return None
-    _rows_seen += rows
+    _rows_seen += 0 if is_slight else rows
     return _usable() if _rows_seen > ROWS_BEFORE_COMPILING else None
 
 

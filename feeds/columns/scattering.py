@@ -75,7 +75,8 @@ class _Target:
         if isinstance(cells, Dense):
             values = empty((count, *cells.values.shape[1:]), cells.values.dtype)
             is_narrow = values[:1].nbytes < WIDE_ROW_BYTES  # numpy copies wide rows as quickly
-            return cls(Dense(values, cells.time), kernels_for(count) if is_narrow else None)
+            kernels = kernels_for(count, is_slight=values.ndim == 1) if is_narrow else None
+            return cls(Dense(values, cells.time), kernels)
         assert isinstance(cells, Stacked)
         first = cells.layers[0]
         values = empty((count, *first.shape[1:], len(cells.layers)), first.dtype)

@@ -62,7 +62,7 @@ def test_it_gives_the_permuted_rows_or_else_the_pieces(cuts, is_alike, miscount)
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_compiled_loop_gives_the_same(monkeypatch, kind):
     pytest.importorskip("numba")
-    monkeypatch.setattr(scattering, "kernels_for", lambda rows: compiled._loaded())
+    monkeypatch.setattr(scattering, "kernels_for", lambda rows, **_: compiled._loaded())
     pieces = [piece(0, 300, kind), piece(300, 1000, kind)]
     order = Permutation(np.random.default_rng(0).permutation(1000))
     assert plain(permute_as_they_come(iter(pieces), order)) == plain(permute_rows(pieces, order))

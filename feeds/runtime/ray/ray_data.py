@@ -213,7 +213,8 @@ class Execution:
 def tune_for_dealer() -> None:
     """Changes settings of the whole process, so call it only in one of ours."""
     streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = DEALER_POLL_S
-    # Ray's own would start an actor, which nothing here needs.
+    # Ray's own would each start an actor, which nothing here needs.
+    vars(streaming_executor)["_StatsManager"] = _NoStats()
     vars(streaming_executor)["create_cluster_autoscaler"] = lambda *_, **__: _NoRequests()
     logging.getLogger("ray.data").setLevel(logging.INFO)  # its debug log costs more than a task
     # Ray Data calls ray.get on threads of its own, which Ray takes for the event loop.
@@ -304,6 +305,13 @@ class _NoRequests(ClusterAutoscaler):
 
     def get_total_resources(self) -> ExecutionResources:
         return ExecutionResources(cpu=1, object_store_memory=1)  # only shown, never enforced
+
+
+class _NoStats:
+    """A loader publishes its own figures."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_, **__: None
 
 
 class Executor(streaming_executor.StreamingExecutor):
