@@ -13,7 +13,7 @@ from feeds.order.arrays import Array
 
 HEAP_BYTES = 31 << 20  # just under the largest block that glibc will keep on its heap
 POOLED_BYTES = 1 << 20
-SPARE_S = 10.0
+SPARE_S = 60.0
 EXTRA_BYTES = 256 << 20
 SLACK = 1.25  # a spare may be this much larger than the array that takes it
 
@@ -32,8 +32,11 @@ class Spares:
         self._used = self._most_used = self._spare = 0  # bytes
         self._lock = threading.Lock()
 
-    def buffer(self, nbytes: int) -> pa.Buffer:
-        with self._lock:
+    def buffer(self, nbytes: int) -> pa.Buffer | None:
+        """None while it is busy. The collector may stop that thread to wait for this one."""
+        if not self._lock.acquire(blocking=False):
+            return None
+        try:
             for _ in range(len(self.freed)):
                 self._kept.append(self.freed.popleft())
                 self._used -= (size := self._kept[-1][1].size)
@@ -44,6 +47,8 @@ class Spares:
             found = pa.allocate_buffer(size) if found is None else found
             self._used += size
             return found
+        finally:
+            self._lock.release()
 
     def _fitting(self, nbytes: int) -> pa.Buffer | None:
         for index in reversed(range(len(self._kept))):  # the latest may still be in the CPU's cache
@@ -78,9 +83,9 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     count = math.prod(shape)
     if (nbytes := count * dtype.itemsize) < POOLED_BYTES:
         return np.empty(shape, dtype)
-    if (held := _spares.get(None)) is None:
+    if (held := _spares.get(None)) is None or (buffer := held.buffer(nbytes)) is None:
         return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
-    whole = np.frombuffer(buffer := held.buffer(nbytes), dtype, count)  # the base of every view
+    whole = np.frombuffer(buffer, dtype, count)  # the base of every view
     weakref.finalize(whole, _give_back, buffer).atexit = False
     return whole.reshape(shape)
 

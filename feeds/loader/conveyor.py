@@ -11,15 +11,13 @@ from feeds.loader.prefetch import Prefetch
 from feeds.loader.steps import Steps
 from feeds.runtime.options import Options
 
-MAKER = "feeds-batches"
-
 
 class Conveyor:
     """Runs from a cursor on, across the ends of epochs, until it is stopped."""
 
     def __init__(self, cutting: Cutting, make: BatchMaker, start: Position) -> None:
         self._cutting, options = cutting, cutting.delivery.options
-        self._makers = ThreadPoolExecutor(make.target.threads, MAKER)
+        self._makers = ThreadPoolExecutor(make.target.threads, "feeds-batches")
         self._handed_out: deque[Ready] = deque()
         cut = cutting.steps(start)
         started = ((self._makers.submit(make, s), _share_of_prefetch(options, s)) for s in cut)
@@ -34,9 +32,10 @@ class Conveyor:
     def stop(self) -> None:
         self._cutting.close()
         self._made.close(JOIN_S)
-        is_maker = threading.current_thread().name.startswith(MAKER)  # the collector runs anywhere
-        self._makers.shutdown(wait=not is_maker, cancel_futures=True)
-        self._next.close(0 if is_maker else JOIN_S)
+        # The collector runs anywhere, and a thread of ours may hold what a maker waits for.
+        may_wait = not threading.current_thread().name.startswith("feeds-")
+        self._makers.shutdown(wait=may_wait, cancel_futures=True)
+        self._next.close(JOIN_S if may_wait else 0)
 
     def _split(self) -> Iterator[Ready]:
         """One group ahead: thousands of waiting objects would bring on full garbage collections."""

@@ -65,9 +65,8 @@ class _Read:
     def __init__(self, plan: Plan, work: Work, stop: threading.Event, reads_ahead: bool) -> None:
         self._plan, self._work, self._stop = plan, work, stop
         # A user's function need not be safe to call from two threads.
-        threads = (
-            1 if any(stage.function for stage in plan.recipe.stages[: plan.border]) else READERS
-        )
+        self._has_function = any(stage.function for stage in plan.recipe.stages[: plan.border])
+        threads = 1 if self._has_function else READERS
         self._readers = ThreadPoolExecutor(threads, "feeds-read") if reads_ahead else None
         self._started: dict[tuple[int, int, int], Future[deque[Round]]] = {}
         self._seconds_a_row = TASK_SECONDS
@@ -107,8 +106,9 @@ class _Read:
                 self._start(following()[: gone + READERS])
 
         self._start(pools)
-        with contextlib.suppress(FeedError):  # it is due only once that window is
-            make_way(0)
+        if not self._has_function:  # which planning may call too
+            with contextlib.suppress(FeedError):  # it is due only once that window is
+                make_way(0)
         read = [self._started.pop(_name(pool)).result() for pool in pools]
         for done, one in enumerate(merged_rounds([_drained(rounds) for rounds in read]), 1):
             self._sparing.note_round()

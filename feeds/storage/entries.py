@@ -22,7 +22,7 @@ from feeds.storage.cache import has_room
 
 FOLDER = "feeds-rows-v1"
 ALIGNMENT = 64
-MAPPED_BYTES, MAPPED_ENTRIES = 16 << 30, 4096  # that stay mapped, each with its page tables
+MAPPED_BYTES, MAPPED_ENTRIES = 16 << 30, 1024  # that stay mapped, each with its page tables
 LENGTH, CRC = struct.Struct("<Q"), struct.Struct("<I")
 
 Version = tuple[int, int, int]  # of a file
@@ -97,7 +97,6 @@ class Entries:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self._mapped: dict[str, tuple[Version, MappedEntry]] = {}
-        self._mapped_bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Entries, (self.folder,)
@@ -112,10 +111,10 @@ class Entries:
                 version, whole = _version(os.fstat(file.fileno())), file.read_buffer()
         except OSError:
             return None
-        entry = _checked(name, version, whole)
-        if entry and self._mapped_bytes < MAPPED_BYTES and len(self._mapped) < MAPPED_ENTRIES:
+        entry, others = _checked(name, version, whole), list(self._mapped.values())
+        has_room = sum(size for (_, size, _), _ in others) < MAPPED_BYTES
+        if entry and has_room and len(others) < MAPPED_ENTRIES:
             self._mapped[name] = version, entry
-            self._mapped_bytes += whole.size
         return entry
 
     @contextmanager

@@ -1,4 +1,5 @@
 import gc
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -7,6 +8,7 @@ import torch
 
 import feeds
 from feeds.columns import memory
+from feeds.runtime.ray import keeping
 
 MB = 1 << 20
 BYTE = np.dtype(np.uint8)
@@ -46,6 +48,22 @@ def test_spares_of_ever_other_sizes_stay_bounded_and_expire(spares, monkeypatch)
     monkeypatch.setattr(memory, "SPARE_S", -1)
     memory.empty((MB,), BYTE)
     assert not spares._kept
+
+
+def test_no_thread_waits_for_another(spares):
+    with spares._lock:
+        assert memory.empty((2, MB), BYTE).shape == (2, MB)
+
+
+def test_an_idle_worker_keeps_no_spares(monkeypatch):
+    monkeypatch.setattr(memory, "_spares", type(memory._spares)())
+    monkeypatch.setattr(keeping, "SPARE_S", 0.01)
+    with keeping.keeping_spares():
+        assert memory._spares
+    deadline = time.monotonic() + 30
+    while memory._spares and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not memory._spares
 
 
 def test_a_closed_loader_keeps_no_spares(monkeypatch):

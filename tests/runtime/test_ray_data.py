@@ -57,6 +57,17 @@ def test_without_order_no_task_waits_for_one_of_its_own_or_an_earlier_run(ray_cl
     assert by_task == [(item, item, part) for item in range(12) for part in range(3)]
 
 
+def test_ray_data_never_makes_blocks_again_under_other_task_numbers(ray_cluster, monkeypatch):
+    monkeypatch.setattr(ray.data.DataContext, "enable_ray_data_reconstruction", True)
+    outputs = queue.SimpleQueue()
+    work = lambda item: iter([item])  # noqa: E731
+    execution = Execution(work, itertools.count(), {}, outputs.put, is_ordered=False)
+    execution.allow(1)
+    assert outputs.get(timeout=60).ticket == 0
+    assert {op._lineage_tracker for op in execution._executors[0]._topology} == {None}
+    execution.close()
+
+
 def test_only_allowed_tasks_start(ray_cluster):
     outputs = queue.SimpleQueue()
     execution = Execution(lambda item: iter([item]), itertools.count(), {}, outputs.put)

@@ -1,16 +1,31 @@
 """What a worker keeps between tasks: spare buffers, and instances of users' classes."""
 
+import contextlib
 import threading
-from functools import cache
+from collections.abc import Iterator
 from typing import Any
 
-from feeds.columns.memory import spares
+from feeds.columns.memory import SPARE_S, Spares, spares
 from feeds.stages.calling import Callee, just_unpickled
 
 IDLE_S = 10.0
 
 _kept: dict[object, list[Callee]] = {}
-keep_spares = cache(spares)
+_idle: list[tuple[Spares, threading.Timer]] = []
+
+
+@contextlib.contextmanager
+def keeping_spares() -> Iterator[None]:
+    """During a task, and for as long afterwards as another is likely to follow."""
+    held = spares()
+    try:
+        yield
+    finally:
+        for _, earlier in _idle[:]:
+            earlier.cancel()
+        _idle[:] = [(held, timer := threading.Timer(SPARE_S, _idle.clear))]
+        timer.daemon = True
+        timer.start()
 
 
 def keep_while_alive(dealer: Any) -> None:

@@ -335,6 +335,15 @@ class Executor(streaming_executor.StreamingExecutor):
     def _cluster_autoscaler(self, rays_own: ClusterAutoscaler) -> None:
         rays_own.on_executor_shutdown()
 
+    @property
+    def _lineage_tracker(self) -> None:
+        """Where a job lets Ray Data make lost blocks again, it would renumber their tasks."""
+        return None
+
+    @_lineage_tracker.setter
+    def _lineage_tracker(self, rays_own: object) -> None:
+        return None
+
     def _consumer_idling(self) -> bool:
         return False
 

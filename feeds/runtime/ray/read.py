@@ -132,7 +132,7 @@ class Read:
             self._windows.put_nowait(started)
             self.runs[0].expect(len(pools))
             is_spared, epoch = epoch == self.origin.epoch < window.epoch, window.epoch
-            if epoch > self.origin.epoch + 1:  # the read may well end with its first epoch
+            if epoch > self.origin.epoch + self.form.dealers:  # the read may end with its first
                 await self.changes.until(lambda: self.kept.lead.epoch > self.origin.epoch)
             for pool in pools:
                 await self.changes.until(partial(self._may_start, submitted, is_spared))

@@ -22,7 +22,7 @@ from feeds.core.errors import FeedError
 from feeds.planner.runner import Needs
 from feeds.runtime.ray import cluster
 from feeds.runtime.ray.actor_pool import execute
-from feeds.runtime.ray.keeping import keep_spares, keep_while_alive
+from feeds.runtime.ray.keeping import keep_while_alive, keeping_spares
 from feeds.runtime.ray.passes import load_blocks, task_failure
 from feeds.runtime.ray.ray_data import MAX_TASK_RETRIES, Output, TooManyTries
 from feeds.tasks.rounds import Header, Round
@@ -193,7 +193,7 @@ class _Claiming:
     allowance: int
 
     def __call__(self, number: int) -> Iterator[Rows]:
-        with contextlib.suppress(ray.exceptions.RayActorError):  # the feed has ended
+        with keeping_spares(), contextlib.suppress(ray.exceptions.RayActorError):  # the feed ended
             yield from self._blocks(number)
 
     def _blocks(self, number: int) -> Iterator[Rows]:
@@ -202,7 +202,6 @@ class _Claiming:
         if item is None:
             return
         keep_while_alive(self.dealer)
-        keep_spares()
         spent, sent = 0, None
         for index, one in enumerate(self.work(item)):
             waits = spent > self.allowance and one.header.pools is None
