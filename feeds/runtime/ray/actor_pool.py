@@ -107,8 +107,6 @@ class ActorExecution(Execution):
 class _OpenExecutor(Executor):
     """Its inputs come through `inlet`, until None does."""
 
-    poll_s = 0.03  # it has no gate at which to rest
-
     def __init__(
         self, context: DataContext, name: str, inlet: "queue.SimpleQueue[RefBundle | None]"
     ) -> None:

@@ -15,7 +15,7 @@ from feeds.core.errors import FeedError, RecipeError
 from feeds.planner.runner import Needs, Runner
 from feeds.runtime.ray import cluster
 from feeds.runtime.ray.actor_pool import execute
-from feeds.runtime.ray.keeping import keep_a_while
+from feeds.runtime.ray.keeping import keep_a_while, keeping_spares
 from feeds.runtime.ray.packing import unpack
 from feeds.runtime.ray.ray_data import Execution, Output, TooManyTries
 from feeds.tasks.pools import Pool
@@ -146,9 +146,10 @@ def _opened(ref: Any) -> Any:
 def _counted(work: Callable[[Any], Iterator[Any]], item: Any) -> Iterator[Any]:
     """None, to say that the task has started; then the number of values, and those."""
     yield None
-    values = list(work(item))
-    keep_a_while()
-    yield from (len(values), *values)
+    with keeping_spares():
+        values = list(work(item))
+        keep_a_while()
+        yield from (len(values), *values)
 
 
 def _caught(work: Callable[[Any], T], item: Any) -> Iterator[T | FeedError]:

@@ -165,6 +165,8 @@ class Execution:
             **self._options,
         )
         executor = Executor(dataset.context, dataset.get_dataset_id())
+        if not self._is_ordered:  # tickets, which poll only while a block is on its way
+            executor.poll_s = 0.01
         _gates[gate] = lambda task, has_tasks: self._admits(first + task, IDLE_POLL_S, has_tasks)
         try:
             bundles = dataset._build_bundle_iterator(executor)
@@ -315,7 +317,7 @@ class _NoStats:
 
 
 class Executor(streaming_executor.StreamingExecutor):
-    poll_s = 0.01  # for any block; no task starts meanwhile
+    poll_s = 0.03  # for any block; no task starts meanwhile
 
     def __init__(self, context: DataContext, name: str) -> None:
         super().__init__(context, name)
