@@ -102,11 +102,12 @@ class _Read:
         def make_way(done: int) -> None:
             """The next window takes the place of the rounds that have gone."""
             if not (ends_epoch and self._sparing.lasts()):
-                gone = len(following()) * done // max(self._work.rounds - 1, 1)
+                gone = len(following()) * done // (self._work.rounds - 1)
                 self._start(following()[: gone + READERS])
 
         self._start(pools)
-        if not self._has_function:  # which planning may call too
+        # A loader itself fetches a window of one round ahead, and planning may call a function.
+        if self._work.rounds > 1 and not self._has_function:
             with contextlib.suppress(FeedError):  # it is due only once that window is
                 make_way(0)
         read = [self._started.pop(_name(pool)).result() for pool in pools]
