@@ -58,6 +58,8 @@ def test_without_order_no_task_waits_for_one_of_its_own_or_an_earlier_run(ray_cl
 
 
 def test_ray_data_never_makes_blocks_again_under_other_task_numbers(ray_cluster, monkeypatch):
+    if not hasattr(ray_data.streaming_executor, "LineageTracker"):
+        pytest.skip("Ray Data 2.60 makes no block again itself")
     monkeypatch.setattr(ray.data.DataContext, "enable_ray_data_reconstruction", True)
     outputs = queue.SimpleQueue()
     work = lambda item: iter([item])  # noqa: E731
