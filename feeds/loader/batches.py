@@ -26,7 +26,7 @@ class Ready:
 
 
 @dataclass(frozen=True, eq=False)
-class Made:
+class Unsplit:
     """The tensors of some steps, not yet cut into batches."""
 
     steps: Steps
@@ -47,7 +47,7 @@ class BatchMaker:
     as_tuple: tuple[str, ...] | None
     sparse: bool
 
-    def __call__(self, steps: Steps) -> Made:
+    def __call__(self, steps: Steps) -> Unsplit:
         rows = steps.rows
         names = (self.as_tuple or tuple(rows.columns)) if steps.sizes else ()
         require_columns(rows.schema, names, "as_tuple")
@@ -55,7 +55,7 @@ class BatchMaker:
         with self.target.making() as events:
             columns = [splitter.split(rows[name], steps.sizes) for name in names]
         keys = None if self.as_tuple else names
-        return Made(steps.without_rows(), columns, keys, splitter.tensors, events)
+        return Unsplit(steps.without_rows(), columns, keys, splitter.tensors, events)
 
 
 @dataclass(frozen=True, eq=False)
