@@ -147,11 +147,12 @@ def test_a_jump_leaves_nothing_of_the_earlier_read_in_the_store(is_sliced):
     feed = feed.map(lambda columns: {"x": columns["x"][:, :1]}) if is_sliced else feed
     with feed.batch(100).loader(prefetch=1, pools_ahead=1) as loader:
         sizes = []
-        for epoch in (1, 10, 20, 30):
+        for epoch in range(0, 140, 10):
             loader.set_epoch(epoch)
             next(iter(loader))
-            sizes += [held()] if epoch in (1, 30) else []
-    assert sizes[1] < sizes[0] + 30  # a round has 40
+            sizes += [held()] if epoch in (10, 130) else []
+    # A round has 40. Timing decides if up to three are read ahead; a leak would add twelve.
+    assert sizes[1] < sizes[0] + 150
 
 
 def test_no_task_or_actor_outlives_its_loader(tmp_path):
