@@ -1,6 +1,6 @@
 """The most that a loader holds on its device, against `prefetch_bytes` plus one batch.
 
-It takes a GPU's route on CPU tensors, and counts every tensor, intermediate results included.
+Intermediate results count. Without a GPU, it takes the same route on CPU tensors.
 """
 
 import argparse
@@ -11,10 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import tiledb
+import torch
 
 import feeds
 from benchmarks import workloads as w
-from tests.device_memory import usage_of
+from tests.device_memory import usage_of, usage_on_cuda
 
 MB = 10**6
 BAR = 2
@@ -55,12 +56,13 @@ def main() -> None:
     args = flags.parse_args()
     warnings.simplefilter("ignore", feeds.FeedWarning)
     print(f"{'MB':22}prefetch   batch    peak   ratio  closed  uploaded  delivered")
+    device, usage = ("cuda", usage_on_cuda) if torch.cuda.is_available() else ("cpu", usage_of)
     worst = left = 0.0
     with tempfile.TemporaryDirectory() as folder:
         for name, feed in recipes(Path(folder)).items():
             for cap in args.prefetch_mb:
-                options = {"local": True, "prefetch_bytes": cap * MB}
-                used = usage_of(feed.shards(args.ranks, ranks_per_node=args.ranks, **options)[0])
+                options = {"local": True, "prefetch_bytes": cap * MB, "device": device}
+                used = usage(feed.shards(args.ranks, ranks_per_node=args.ranks, **options)[0])
                 ratio = used.peak / (cap * MB + used.batch)
                 worst, left = max(worst, ratio), max(left, used.held)
                 print(

@@ -14,7 +14,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.gcs_fixtures"]
+pytest_plugins = ["tests.gcs_fixtures", "tests.gpu"]
 
 ROOT = Path(__file__).parent.parent
 
@@ -33,11 +33,13 @@ def ray_cluster():
     """The one local Ray that tests share."""
     import ray
 
+    from tests.gpu import IS_ON_GPU
+
     os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (or workers starve on a small machine)
     ray.init(
         address="local",
         num_cpus=4,
-        num_gpus=2,  # Ray only counts them
+        num_gpus=None if IS_ON_GPU else 2,  # Ray only counts them
         object_store_memory=2**30,
         include_dashboard=False,
         _system_config={"event_stats_print_interval_ms": 2000},  # for unreclaimable_bytes

@@ -1,4 +1,4 @@
-"""The route that a GPU takes, on the CPU, with a count of every tensor that it makes."""
+"""What a loader holds on its device: on CUDA, or on the CPU with a count of every tensor."""
 
 import contextlib
 import time
@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from feeds.loader import loader as loaders
-from feeds.loader.devices import Accelerator
+from feeds.loader.devices import Accelerator, Cuda
 
 
 @dataclass
@@ -53,11 +53,30 @@ def usage_of(loader: loaders.Loader) -> Usage:
             return super().upload(values)
 
     with mock.patch.object(loaders, "target_for", Watched), loader:
-        for step, batch in enumerate(loader, 1):
-            nbytes = sum(tensor.nbytes for tensor in batch.values())
-            usage.batch, usage.delivered = max(usage.batch, nbytes), usage.delivered + nbytes
-            uploaded = -1
-            while step in (1, 4, 64, 1024) and uploaded != (uploaded := usage.uploaded):
-                time.sleep(0.05)
-        del batch
+        _consume(loader, usage)
     return usage
+
+
+def usage_on_cuda(loader: loaders.Loader) -> Usage:
+    """The same for a loader with `device="cuda"`, as torch's allocator counts."""
+    usage, before = Usage(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+
+    def upload(target, values):  # type: ignore[no-untyped-def]
+        usage.uploaded += values.nbytes
+        return Accelerator.upload(target, values)
+
+    with mock.patch.object(Cuda, "upload", upload), loader:
+        _consume(loader, usage)
+    usage.peak = torch.cuda.max_memory_allocated() - before
+    usage.alive[0] = torch.cuda.memory_allocated() - before
+    return usage
+
+
+def _consume(loader: loaders.Loader, usage: Usage) -> None:
+    for step, batch in enumerate(loader, 1):
+        nbytes = sum(tensor.nbytes for tensor in batch.values())
+        usage.batch, usage.delivered = max(usage.batch, nbytes), usage.delivered + nbytes
+        uploaded = -1
+        while step in (1, 4, 64, 1024) and uploaded != (uploaded := usage.uploaded):
+            time.sleep(0.05)

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import ray
 
+from tests.gpu import IS_ON_GPU
+
 ROOT = Path(__file__).parents[2]
 RUN_NAME = "test"
 
@@ -45,8 +47,8 @@ def latest_checkpoint(run):
 def run_job(job, *args, storage=None, check=True, env=None, timeout=220):
     """`job` is a name from jobs/, or a script's path. A job that trains needs `storage`."""
     script = job if isinstance(job, Path) else ROOT / "jobs" / f"{job}.py"
-    # The shared Ray's GPUs are only numbers.
-    flags = ["--storage", storage, "--name", RUN_NAME, "--no-gpu"] if storage else []
+    gpu = "--gpu" if IS_ON_GPU and "--workers" not in args else "--no-gpu"
+    flags = ["--storage", storage, "--name", RUN_NAME, gpu] if storage else []
     shared = {
         "RAY_ADDRESS": ray.get_runtime_context().gcs_address,
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",  # a checkpoint waits for the next check

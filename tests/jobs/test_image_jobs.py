@@ -11,6 +11,7 @@ import ray
 import torch
 
 import feeds
+from tests.gpu import IS_ON_GPU
 from tests.jobs.running import ROOT, run_job
 
 
@@ -30,7 +31,7 @@ def test_embedding_goes_on_after_ctrl_c(ray_cluster, tmp_path, monkeypatch):
     importlib.import_module("shapes").write_shapes(str(tmp_path / "data"), 2400)
     target = tmp_path / "out"
     flags = ["--data", tmp_path / "data", "--target", target, "--model", tmp_path / "model"]
-    flags += ["--side", "32", "--no-gpu"]
+    flags += ["--side", "32"] if IS_ON_GPU else ["--side", "32", "--no-gpu"]
     env = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     with subprocess.Popen([sys.executable, ROOT / "jobs/embed.py", *flags], env=env) as first:
         while first.poll() is None and len(list(target.glob("*.parquet"))) < 2:
