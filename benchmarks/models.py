@@ -61,8 +61,9 @@ def images() -> tuple[nn.Module, Loss]:
     """ResNet-50."""
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    model = ResNetForImageClassification(ResNetConfig(num_labels=photos.LABELS))
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-arg]
+    labels = {number: str(number) for number in range(photos.LABELS)}
+    model = ResNetForImageClassification(ResNetConfig(id2label=labels))
+    model.to(memory_format=torch.channels_last)
 
     def loss(batch: Batch) -> torch.Tensor:
         pixels = (batch["image"] / 255).contiguous(memory_format=torch.channels_last)

@@ -36,10 +36,8 @@ def scatter_layers(out: Array, destinations: Array, layers: Sequence[Array]) -> 
     addresses = np.array([layer.ctypes.data for layer in layers], np.int64)
     bits = out.view(f"u{out.itemsize}")
     rows = min(max(BLOCK_BYTES // (len(layers) * out.itemsize), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
-    arguments = (bits, destinations, addresses, np.empty((rows, len(layers)), bits.dtype))
-    if _compiles(_scatter, *arguments):
-        _scatter(*arguments)
-    else:
+    block = np.empty((rows, len(layers)), bits.dtype)
+    if not _runs(_scatter, bits, destinations, addresses, block):
         out[destinations] = np.stack(layers, -1)
 
 
@@ -50,20 +48,14 @@ def scatter_rows(out: Array, destinations: Array, values: Array) -> bool:
     """
     word = np.dtype(f"u{math.gcd(out[:1].nbytes, 8)}")
     words = out.reshape(len(out), -1).view(word)
-    arguments = (words, destinations, values.ctypes.data)
-    if is_done := _compiles(_scatter_rows, *arguments):
-        _scatter_rows(*arguments)
-    return is_done
+    return _runs(_scatter_rows, words, destinations, values.ctypes.data)
 
 
 def row_addresses(parts: Sequence[Array], destinations: Array) -> Array | None:
     """Where each row of contiguous arrays lies, once they are joined and moved there."""
     out = np.empty(len(destinations), np.int64)
     runs = np.array([(part.ctypes.data, len(part), part[:1].nbytes) for part in parts], np.int64)
-    if not _compiles(_place_addresses, out, destinations, runs):
-        return None
-    _place_addresses(out, destinations, runs)
-    return out
+    return out if _runs(_place_addresses, out, destinations, runs) else None
 
 
 def write_runs(out: Array, addresses: Array, sizes: Array, padding: Array, pads_left: bool) -> bool:
@@ -72,18 +64,13 @@ def write_runs(out: Array, addresses: Array, sizes: Array, padding: Array, pads_
     False as for `scatter_rows`.
     """
     arguments = (out.ctypes.data, addresses, sizes, padding.ctypes.data, padding.nbytes, pads_left)
-    if is_done := _compiles(_write_runs, *arguments):
-        _write_runs(*arguments)
-    return is_done
+    return _runs(_write_runs, *arguments)
 
 
 def convert_rows(out: Array, addresses: Array, dtype: np.dtype) -> bool:
     """Row j of a matrix gets the cells of `dtype` at `addresses[j]`. False likewise."""
     block = np.empty((max(BLOCK_BYTES // out[0].nbytes, 1), out.shape[1]), out.dtype)
-    arguments = (out.ctypes.data, addresses, np.empty(0, dtype), block)
-    if is_done := _compiles(_convert_rows, *arguments):
-        _convert_rows(*arguments)
-    return is_done
+    return _runs(_convert_rows, out.ctypes.data, addresses, np.empty(0, dtype), block)
 
 
 def destinations(merge: Merge, firsts: Array, stops: Array) -> Array:
@@ -91,11 +78,14 @@ def destinations(merge: Merge, firsts: Array, stops: Array) -> Array:
     low, rotations = merge.rotations_between(firsts, stops)
     out = np.empty(int((stops - firsts).sum()) + 1, np.int64)  # the last takes the idle turns
     arrays = (np.array(array, np.int64) for array in (merge.sizes, firsts, stops, rotations))
-    arguments = (out, *arrays, low, merge.ticks.bit_length())
-    if not _compiles(_take_turns, *arguments):
-        return merge.destinations(firsts, stops)
-    _take_turns(*arguments)
-    return out[:-1]
+    is_done = _runs(_take_turns, out, *arrays, low, merge.ticks.bit_length())
+    return out[:-1] if is_done else merge.destinations(firsts, stops)
+
+
+def _runs(loop: Any, *arguments: object) -> bool:
+    if is_compiled := _compiles(loop, *arguments):
+        loop(*arguments)
+    return is_compiled
 
 
 def _compiles(loop: Any, *arguments: object) -> bool:

@@ -70,7 +70,7 @@ class Spares:
 
 def spares() -> Spares:
     """The process's own. `empty` uses them for as long as anything holds them."""
-    return _spares.setdefault(None, Spares())
+    return _spares.get(None) or _spares.setdefault(None, Spares())
 
 
 def keep_freed_memory() -> None:
@@ -91,6 +91,9 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> Array:
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    """The system's own zeros take no memory until they are written, so a huge array gets those."""
+    if math.prod(shape) * dtype.itemsize > EXTRA_BYTES:
+        return np.zeros(shape, dtype)
     out = empty(shape, dtype)
     out.reshape(-1).view(np.uint8).fill(0)
     return out

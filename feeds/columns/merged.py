@@ -13,13 +13,11 @@ from feeds.columns.memory import copy_of, empty
 from feeds.columns.pieces import Pieces
 from feeds.columns.rows import Rows, joined_rows, permute
 from feeds.columns.spans import gather_spans_of
-from feeds.columns.streamed import MIN_ROW_BYTES, Located, locate
+from feeds.columns.streamed import MIN_ROW_BYTES, WIDE_ROW_BYTES, Located, locate
 from feeds.columns.windows import Windows
 from feeds.core.once import once
 from feeds.core.schema import Field, dtype_of, fixed_bytes
 from feeds.order.arrays import Array, offsets_of
-
-SCATTERED_ROW_BYTES = 256  # numpy is quicker to join narrower rows, and then to gather
 
 
 def merge_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
@@ -93,7 +91,7 @@ class Merged(Column):
             parts = [(np.ascontiguousarray(part.series.array()), part.starts) for part in windows]
             return gather_spans_of(parts, shape[1], self.order.sources).reshape(shape)
         out, start = empty(shape, dtype_of(self.field.dtype)), 0
-        is_narrow = out.nbytes < SCATTERED_ROW_BYTES * len(out)
+        is_narrow = out.nbytes < WIDE_ROW_BYTES * len(out)
         kernels = kernels_for_batches() if is_narrow and len(out) >= MIN_ROWS else None
         if is_narrow and not kernels:
             joined = Dense.concat([Dense(part.array()) for part in self.parts]).values

@@ -14,7 +14,7 @@ from feeds.core.schema import dtype_of
 from feeds.order.arrays import Array
 
 MIN_ROW_BYTES = 16  # numpy is as quick with single numbers
-WIDE_ROW_BYTES = 256
+WIDE_ROW_BYTES = 256  # numpy scatters these well; narrower ones it would rather join and gather
 CONVERTED = "bBhHiIlLfd"  # the types that numba converts as numpy does
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,8 @@ import pyarrow as pa
 from feeds.columns.base import Column, Index
 from feeds.core.schema import Field
 from feeds.order.arrays import Array
+
+SAMPLE = 256  # texts, which tell whether they repeat
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,15 @@ class Text(Column):
 
     def expand(self) -> "Text":
         return self
+
+    def to_list(self) -> list[Any]:
+        """Equal labels share one object, which spares making and freeing one for each row."""
+        values, codes = self.values, slice(None)
+        if len(values) > 4 * SAMPLE and len(values[:SAMPLE].unique()) < SAMPLE // 2:
+            coded = values.dictionary_encode(null_encoding="encode")
+            values, codes = coded.dictionary, coded.indices.to_numpy()
+        texts: list[Any] = values.to_numpy(zero_copy_only=False)[codes].tolist()
+        return texts
 
 
 def text_buffers(values: pa.Array) -> tuple[Array, Array]:

@@ -1,7 +1,9 @@
-"""A package's public names, loaded when they are first used."""
+"""Modules that are loaded when they are first needed."""
 
+import contextlib
+import gc
 import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 
@@ -15,3 +17,22 @@ def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
         return module if homes[name] == name else getattr(module, name)
 
     return find
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Around large imports, of whose time the garbage collector would take a fifth."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def load(*modules: str) -> None:
+    """A task can run this before it has imported anything large."""
+    with without_collections():
+        for module in modules:
+            importlib.import_module(module)

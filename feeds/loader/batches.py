@@ -77,7 +77,7 @@ class _Splitter:
     def split(self, column: Column, sizes: list[int]) -> Iterable[Any]:
         """The column's values for consecutive runs of rows."""
         if isinstance(column, Text):
-            strings = column.values.to_numpy(zero_copy_only=False).tolist()
+            strings = column.to_list()
             return [strings[start:stop] for start, stop in _bounds(sizes)]
         if isinstance(column, Arrays):
             flat = self.split(column.cells(), column.shapes.prod(axis=1).tolist())

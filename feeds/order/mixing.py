@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import lru_cache
 
 import numpy as np
 
@@ -37,17 +38,18 @@ def window_bytes(number: int, *, is_costly: bool, is_shuffled: bool) -> int:
     return min(FIRST_WINDOW_BYTES << 3 * min(number, 16), WINDOW_BYTES)
 
 
-def shares_of(weights: Sequence[float]) -> list[Fraction]:
+@lru_cache(8, typed=True)
+def shares_of(*weights: float) -> tuple[Fraction, ...]:
     exact = [Fraction(str(weight)) for weight in weights]
     total = sum(exact)
-    return [weight / total for weight in exact]
+    return tuple(weight / total for weight in exact)
 
 
 def rows_drawn(rows: Sequence[int], weights: Sequence[float] | None) -> list[int]:
     """The rows that an epoch takes of each feed: in proportion, until each has been through."""
     if weights is None:
         return list(rows)
-    shares = shares_of(weights)
+    shares = shares_of(*weights)
     duration = max(count / share for count, share in zip(rows, shares, strict=True) if share)
     return [math.floor(duration * share) for share in shares]
 

@@ -159,7 +159,7 @@ class _Mixer:
     ) -> None:
         self._mix, self._jobs, self._measured, self._bytes_of = mix, jobs, measured, bytes_of
         self._epoch, self._standing = key.epoch, standing
-        shares = mixing.shares_of(standing.weights)
+        shares = mixing.shares_of(*standing.weights)
         feeds = enumerate(zip(plans, standing.places, standing.weights, strict=True))
         lines = {
             feed: self._line(plan, place)
@@ -289,7 +289,9 @@ def _window(key: Key, rows: int, *, is_last: bool) -> Window:
 def _pool(key: Key, cut: _MixedWindow, nothing: Interleaver, trace: Trace | None) -> Pool:
     counts = [sum(map(len, own.moments)) for own in cut.drawn]
     moments = np.concatenate([np.zeros(0), *(part for own in cut.drawn for part in own.moments)])
-    order = np.argsort(moments, kind="stable")
+    order = np.argsort(moments)
+    if not np.diff(in_order := moments[order]).all():
+        order = np.argsort(moments, kind="stable")  # which takes several times as long
     feeds = np.repeat(np.arange(len(counts), dtype=nothing.feeds.dtype), counts)[order]
     turns = Turns(standing=cut.standing, feeds=feeds if trace else None)
     if trace and trace.columns:
@@ -300,7 +302,7 @@ def _pool(key: Key, cut: _MixedWindow, nothing: Interleaver, trace: Trace | None
     checks = sorted(set().union(*(own.checks for own in cut.drawn)))
     window = replace(
         _window(key, len(feeds), is_last=not cut.next_standing),
-        check=checksum([zlib.crc32(moments[order].tobytes()), *checks]),
+        check=checksum([zlib.crc32(in_order.tobytes()), *checks]),
         turns=turns,
         next_standing=cut.next_standing or Standing(),
     )

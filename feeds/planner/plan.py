@@ -33,7 +33,7 @@ from feeds.tasks.chain import Chain
 from feeds.tasks.pools import Pool, PoolStages, Quota, Window
 from feeds.tasks.rounds import Key
 from feeds.tasks.slices import SliceStages
-from feeds.tasks.work import Work
+from feeds.tasks.work import ALONE, Work
 
 # The order is the same for any number of rounds.
 ROUND_BYTES = 320 << 20  # for each node; a rank holds two or three rounds
@@ -101,13 +101,16 @@ class Plan:
         return self.supply.is_read_alike
 
     def work(
-        self, seating: Seating | None = None, *, expand_late: bool = True, round_bytes: int = 0
+        self,
+        seating: Seating | None = None,
+        *,
+        expand_late: bool = True,
+        round_bytes: int = 0,
+        block_bytes: int = 0,
     ) -> Work:
         """For ranks that are seated so, or else for a pass."""
         recipe, stages = self.recipe, self._slice_stages
-        if self._only_expands(
-            expand_late
-        ):  # a task that holds a whole pool must not hold it expanded
+        if self._only_expands(expand_late):  # a task must not hold a whole pool expanded
             row_bytes = sum(map(fixed_bytes, (recipe.schema or {}).values()))
             rows = min(BLOCK_BYTES // max(row_bytes, 1) + 1, self.layout.call_rows)
             nothing = Chain(None, (), None)
@@ -121,21 +124,16 @@ class Plan:
         )
         if recipe.before(self.border).shares_cells:
             most = max(most, SHARED_ROUND_BYTES)
-        work = Work(
+        seed = recipe.shuffle.seed if recipe.shuffle else 0
+        return Work(
             pool_stages=self.pool_stages,
             slice_stages=stages,
             rounds=min(max(round(self.window_bytes / most + 0.3), 1), MIN_TICKS),
-        )
-        return replace(
-            work,
+            block_bytes=block_bytes,
             batching=recipe.batching if seating else None,
-            seating=seating or work.seating,
+            seating=seating or ALONE,
             expand_late=expand_late,
-            bucket_seed=recipe.shuffle.seed
-            if recipe.shuffle
-            else 0
-            if recipe.is_shuffled
-            else None,
+            bucket_seed=seed if recipe.shuffle or recipe.is_shuffled else None,
         )
 
     def can_start_anywhere(self, *, expand_late: bool) -> bool:

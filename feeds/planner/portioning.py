@@ -103,7 +103,8 @@ class Portioner:
             opened = self._opened[0]
             if not self._stages and opened.pools and all(one.done() for one in opened.pools):
                 rounds = self._rounds(opened)
-                self._note(list(portions_of_rounds(opened.window, rounds)), rounds)
+                portions = list(portions_of_rounds(opened.window, rounds))
+                self._note(portions, [_without_needless_header(one) for one in rounds])
             while opened.due and opened.due[0][0].done():
                 future, stored = opened.due.popleft()
                 portions, blocks = future.result()
@@ -214,3 +215,8 @@ class Portioner:
             for header in (one.header for one in self._kept):
                 self.tally.add(replace(header.tally, dropped=Tally().dropped))
         return bool(self._kept)
+
+
+def _without_needless_header(one: Round) -> Round:
+    """It would travel with each window of the mix. Only a merge needs one."""
+    return replace(one, header=NO_HEADER) if one.header.pools is None else one

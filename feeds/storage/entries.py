@@ -111,9 +111,8 @@ class Entries:
                 version, whole = _version(os.fstat(file.fileno())), file.read_buffer()
         except OSError:
             return None
-        entry, others = _checked(name, version, whole), list(self._mapped.values())
-        has_room = sum(size for (_, size, _), _ in others) < MAPPED_BYTES
-        if entry and has_room and len(others) < MAPPED_ENTRIES:
+        entry = _checked(name, version, whole)
+        if entry and len(self._mapped) < MAPPED_ENTRIES and self._mapped_bytes() < MAPPED_BYTES:
             self._mapped[name] = version, entry
         return entry
 
@@ -124,6 +123,9 @@ class Entries:
             yield draft
         finally:
             draft.discard()
+
+    def _mapped_bytes(self) -> int:
+        return sum(size for (_, size, _), _ in list(self._mapped.values()))
 
 
 def _version(found: os.stat_result) -> Version:

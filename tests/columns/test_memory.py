@@ -57,9 +57,9 @@ def test_no_thread_waits_for_another(spares):
 
 def test_an_idle_worker_keeps_no_spares(monkeypatch):
     monkeypatch.setattr(memory, "_spares", type(memory._spares)())
-    monkeypatch.setattr(keeping, "SPARE_S", 0.01)
-    with keeping.keeping_spares():
-        assert memory._spares
+    monkeypatch.setattr(keeping, "SPARE_S", 0.5)
+    keeping.keep_spares()
+    assert memory._spares
     deadline = time.monotonic() + 30
     while memory._spares and time.monotonic() < deadline:
         time.sleep(0.01)

@@ -9,8 +9,8 @@ import pytest
 import ray
 
 from feeds.runtime.ray import ray_data
+from feeds.runtime.ray.execution import Execution
 from feeds.runtime.ray.packing import pack, unpack
-from feeds.runtime.ray.ray_data import Execution
 
 
 def test_packing_copies_no_large_array():

@@ -23,14 +23,11 @@ from ray.data.block import BlockMetadata
 
 from feeds.planner.runner import Needs
 from feeds.runtime.ray import cluster
+from feeds.runtime.ray.execution import DATASET, IDLE_POLL_S, POLL_S, Execution, Output
 from feeds.runtime.ray.packing import pack
 from feeds.runtime.ray.ray_data import (
-    DATASET,
-    IDLE_POLL_S,
     BlockEntry,
-    Execution,
     Executor,
-    Output,
     RefBundle,
     configure,
     count_try,
@@ -44,12 +41,11 @@ def execute(
     items: Iterator[Any],
     needs: Needs,
     deliver: Callable[[Output | BaseException | None], object],
-    *,
-    is_ordered: bool = True,
+    **settings: Any,
 ) -> Execution:
     """In tasks or in actors, as `needs` says."""
     kind = ActorExecution if needs.in_actors else Execution
-    return kind(work, items, run_options(needs), deliver, is_ordered=is_ordered)
+    return kind(work, items, run_options(needs), deliver, **settings)
 
 
 def run_options(needs: Needs) -> dict[str, Any]:
@@ -91,7 +87,7 @@ class ActorExecution(Execution):
         # A Dataset keeps its own inputs to its end, so it gets none that holds rows.
         dataset = ray.data.from_blocks([_as_block(None)])
         dataset.set_name(DATASET)
-        configure(dataset.context, None, is_ordered=self._is_ordered)
+        configure(dataset.context, is_ordered=self._is_ordered)
         dataset = dataset.map_batches(
             _Actor,
             fn_constructor_args=(self._work,),
@@ -110,7 +106,7 @@ class _OpenExecutor(Executor):
     def __init__(
         self, context: DataContext, name: str, inlet: "queue.SimpleQueue[RefBundle | None]"
     ) -> None:
-        super().__init__(context, name)
+        super().__init__(context, name, POLL_S)
         self._inlet, self._has_all = inlet, False
 
     def execute(self, dag: Any, *others: Any, **options: Any) -> Any:

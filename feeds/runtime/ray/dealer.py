@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 import ray
 
 from feeds.core.errors import FeedError, RecipeError
+from feeds.core.lazy import without_collections
 from feeds.order.dealing import Seating
 from feeds.order.layout import Layout
 from feeds.planner.plan import Plan
@@ -40,9 +41,9 @@ _form = lru_cache(8)(pickle.loads)
 class Dealer:
     def __init__(self, packed: bytes, number: int) -> None:
         """`number` tells which of the windows are its own, where a feed has several dealers."""
-        from feeds.runtime.ray.passes import not_importable
-        from feeds.runtime.ray.ray_data import tune_for_dealer
-
+        with without_collections():
+            from feeds.runtime.ray.passes import not_importable
+            from feeds.runtime.ray.ray_data import tune_for_dealer
         tune_for_dealer()
         self._number = number
         self._refusal: FeedError | None = None
@@ -221,7 +222,7 @@ class Dealer:
 
 
 async def _end_tasks() -> None:
-    from feeds.runtime.ray.ray_data import end_all_tasks
+    from feeds.runtime.ray.execution import end_all_tasks
 
     await asyncio.to_thread(end_all_tasks, END_TASKS_S)
 

@@ -1,31 +1,20 @@
 """What a worker keeps between tasks: spare buffers, and instances of users' classes."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
-from feeds.columns.memory import SPARE_S, Spares, spares
+from feeds.columns.memory import SPARE_S, spares
 from feeds.stages.calling import Callee, just_unpickled
 
 IDLE_S = 10.0
 
-_kept: dict[object, list[Callee]] = {}
-_idle: list[tuple[Spares, threading.Timer]] = []
+_kept: dict[str, list[Callee]] = {}  # by dealer
+_expiring: dict[object, tuple[object, threading.Timer]] = {}
 
 
-@contextlib.contextmanager
-def keeping_spares() -> Iterator[None]:
-    """During a task, and for as long afterwards as another is likely to follow."""
-    held = spares()
-    try:
-        yield
-    finally:
-        for _, earlier in _idle[:]:
-            earlier.cancel()
-        _idle[:] = [(held, timer := threading.Timer(SPARE_S, _idle.clear))]
-        timer.daemon = True
-        timer.start()
+def keep_spares() -> None:
+    """Call it as a task starts. Another is likely to follow."""
+    _keep_for(SPARE_S, "spares", spares())
 
 
 def keep_while_alive(dealer: Any) -> None:
@@ -41,7 +30,12 @@ def keep_while_alive(dealer: Any) -> None:
 def keep_a_while() -> None:
     """For the tasks of a pass, which follow each other closely and have no dealer."""
     if callees := just_unpickled():
-        _kept[name := object()] = callees
-        timer = threading.Timer(IDLE_S, _kept.pop, [name])
-        timer.daemon = True
-        timer.start()
+        _keep_for(IDLE_S, object(), callees)
+
+
+def _keep_for(seconds: float, name: object, value: object) -> None:
+    if earlier := _expiring.get(name):
+        earlier[1].cancel()
+    timer = threading.Timer(seconds, _expiring.pop, [name, None])
+    _expiring[name], timer.daemon = (value, timer), True
+    timer.start()

@@ -15,14 +15,16 @@ from feeds.core.errors import FeedError, RecipeError
 from feeds.planner.runner import Needs, Runner
 from feeds.runtime.ray import cluster
 from feeds.runtime.ray.actor_pool import execute
-from feeds.runtime.ray.keeping import keep_a_while, keeping_spares
+from feeds.runtime.ray.execution import Execution, Output
+from feeds.runtime.ray.keeping import keep_a_while, keep_spares
 from feeds.runtime.ray.packing import unpack
-from feeds.runtime.ray.ray_data import Execution, Output, TooManyTries
+from feeds.runtime.ray.ray_data import TooManyTries
 from feeds.tasks.pools import Pool
-from feeds.tasks.rounds import Lost, Round
+from feeds.tasks.rounds import Header, Lost, Round
 from feeds.tasks.work import Work, as_feed_error, merged_rounds
 
 T = TypeVar("T")
+_Outcome = tuple[Any, list[Any]]  # of a task: a small result, and blocks that stay in the store
 BUNDLE_BYTES = 32 << 20  # small blocks share an object, as each costs its owner time in every task
 
 
@@ -31,13 +33,13 @@ class RayRunner(Runner):
     timeout: float
 
     def __call__(self, work: Callable[[Any], T], items: Iterable[Any], needs: Needs) -> Iterator[T]:
-        for (ref,) in self._outputs(partial(_caught, work), items, needs):
-            yield _opened(ref)
+        for result, _ in self._outputs(partial(_alone, work), items, needs):
+            yield result
 
     def rounds(self, work: Work, pools: list[Pool], needs: Needs) -> Iterator[Round]:
         """The blocks stay in the object store."""
         of_pools = self._outputs(partial(_headers_and_blocks, work), pools, needs)
-        return merged_rounds([iter(list(_rounds(refs))) for refs in of_pools])
+        return merged_rounds([iter(list(_rounds(*made))) for made in of_pools])
 
     def slots(self, needs: Needs) -> int:
         cluster.connect()
@@ -49,9 +51,9 @@ class RayRunner(Runner):
         # Ray keeps track of the references in a task's function, and not in its item.
         shared = [self.shared(call) for call in calls]
         try:
-            for refs in self._outputs(partial(_listed, shared), range(len(shared)), needs):
-                result, counts = _opened(refs[0])
-                bundles = zip(refs[1:], counts, strict=True)
+            outputs = self._outputs(partial(_bundled, shared), range(len(shared)), needs)
+            for (result, counts), refs in outputs:
+                bundles = zip(refs, counts, strict=True)
                 yield result, [(ref, index) for ref, count in bundles for index in range(count)]
         finally:
             shared.clear()  # Ray Data holds the function in a cycle, until some later collection
@@ -64,9 +66,9 @@ class RayRunner(Runner):
         return partial(_fetched, ray.put(value))
 
     def _outputs(
-        self, work: Callable[[Any], Iterator[Any]], items: Iterable[Any], needs: Needs
-    ) -> Iterator[list[Any]]:
-        """For each task, the references to what it yields."""
+        self, work: Callable[[Any], _Outcome], items: Iterable[Any], needs: Needs
+    ) -> Iterator[_Outcome]:
+        """For each task, its result and the references to its blocks."""
         cluster.connect()
         offer = cluster.capacity(needs)
         outputs: queue.SimpleQueue[Output | BaseException | None] = queue.SimpleQueue()
@@ -80,7 +82,8 @@ class RayRunner(Runner):
                 if not self._next(outputs, needs, partial(_lacks_item, execution, done)):
                     return
                 next_ref = partial(self._ref, outputs, needs, done)
-                yield [next_ref() for _ in range(_opened(next_ref()))]
+                result, count = _opened(next_ref())
+                yield result, [next_ref() for _ in range(count)]
         finally:
             execution.close()
 
@@ -143,32 +146,29 @@ def _opened(ref: Any) -> Any:
     return value
 
 
-def _counted(work: Callable[[Any], Iterator[Any]], item: Any) -> Iterator[Any]:
-    """None, to say that the task has started; then the number of values, and those."""
+def _counted(work: Callable[[Any], _Outcome], item: Any) -> Iterator[Any]:
+    """None, to say that the task has started; then its result and number of blocks; then those."""
     yield None
-    with keeping_spares():
-        values = list(work(item))
-        keep_a_while()
-        yield from (len(values), *values)
-
-
-def _caught(work: Callable[[Any], T], item: Any) -> Iterator[T | FeedError]:
+    keep_spares()
     try:
-        yield work(item)
+        result, blocks = work(item)
+        values = [(result, len(blocks)), *blocks]
     except Exception as error:
-        yield as_feed_error(error)
+        values = [as_feed_error(error)]
+    keep_a_while()
+    yield from values
+
+
+def _alone(work: Callable[[Any], Any], item: Any) -> _Outcome:
+    return work(item), []
 
 
 def _fetched(ref: Any) -> Any:
     return ray.get(ref)
 
 
-def _listed(calls: list[Callable[[], Any]], number: int) -> Iterator[Any]:
-    try:
-        result, blocks = calls[number]()()
-    except Exception as error:
-        yield as_feed_error(error)
-        return
+def _bundled(calls: list[Callable[[], Any]], number: int) -> _Outcome:
+    result, blocks = calls[number]()()
     bundles: list[list[Rows]] = []
     nbytes = 0
     for block in blocks:
@@ -177,7 +177,7 @@ def _listed(calls: list[Callable[[], Any]], number: int) -> Iterator[Any]:
             nbytes = 0
         bundles[-1].append(block)
         nbytes += block.nbytes
-    yield from ((result, list(map(len, bundles))), *bundles)
+    return (result, list(map(len, bundles))), bundles
 
 
 def _load_bundled(blocks: list[tuple[Any, int]]) -> list[Rows]:
@@ -186,13 +186,12 @@ def _load_bundled(blocks: list[tuple[Any, int]]) -> list[Rows]:
     return [bundles[ref][index] for ref, index in blocks]
 
 
-def _headers_and_blocks(work: Work, pool: Pool) -> Iterator[Any]:
+def _headers_and_blocks(work: Work, pool: Pool) -> _Outcome:
     rounds = list(work.of_pool(pool))
-    yield [one.header for one in rounds]
-    yield from (block for one in rounds for block in one.blocks)
+    return [one.header for one in rounds], [block for one in rounds for block in one.blocks]
 
 
-def _rounds(refs: list[Any]) -> Iterator[Round]:
-    blocks = iter(refs[1:])
-    for header in _opened(refs[0]):
+def _rounds(headers: list[Header], refs: list[Any]) -> Iterator[Round]:
+    blocks = iter(refs)
+    for header in headers:
         yield Round(header, list(itertools.islice(blocks, header.blocks)), load_blocks)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,7 +23,7 @@ from feeds.tasks.work import as_feed_error
 
 FIRST_POOLS_AHEAD = 2
 TASK_SECONDS = 1.0  # Ray Data costs a worker and its owner some 50 ms a task
-LAST_TASK_SECONDS = 0.25
+LAST_TASK_SECONDS = 0.3
 MIN_TASK_BYTES, MAX_TASK_BYTES = 32 << 20, 48 << 20  # that come of slices
 BLOCK_BYTES = 56 << 20  # a round costs Ray some 10 ms, so most tasks give only one
 CAPACITY_LIFETIME_S = 2.0
@@ -55,9 +55,12 @@ class Read:
         self._offer, self._offer_time = cluster.capacity(plan.needs), time.monotonic()
         # Several ranks must agree on the rounds. For one, fewer are less work for Ray Data.
         room = int(self._offer.object_store_bytes / 6) if form.seating.ranks == 1 else 0
-        expand_late = delivery.options.expand_late
-        work = plan.work(form.seating, expand_late=expand_late, round_bytes=room)
-        self._work = work = replace(work, block_bytes=BLOCK_BYTES)
+        self._work = work = plan.work(
+            form.seating,
+            expand_late=delivery.options.expand_late,
+            round_bytes=room,
+            block_bytes=BLOCK_BYTES,
+        )
         self._prefetched = form.seating.ranks * delivery.options.prefetched_bytes
         self._dealer = dealer
         self._ahead = self._options.pools_ahead or FIRST_POOLS_AHEAD
@@ -249,8 +252,10 @@ class Read:
         if window.ends_epoch and window.epoch == self.origin.epoch:
             # It may be the only epoch. Ever shorter tasks let all workers end it together.
             left = (window.stored_rows - slicer.position) * cost.seconds
-            share = left / max(self._capacity().slots, 1) / 1.5
+            share = left / max(self._capacity().slots, 1)
             seconds = min(max(share, LAST_TASK_SECONDS), seconds)
+            if left < 1.5 * LAST_TASK_SECONDS:  # what remained would not be worth a task
+                seconds = TASK_SECONDS
         return int(min(seconds / max(cost.seconds, 1e-9), by_size))
 
     def _is_cheap(self, window: Window) -> bool:

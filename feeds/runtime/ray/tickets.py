@@ -22,9 +22,10 @@ from feeds.core.errors import FeedError
 from feeds.planner.runner import Needs
 from feeds.runtime.ray import cluster
 from feeds.runtime.ray.actor_pool import execute
-from feeds.runtime.ray.keeping import keep_while_alive, keeping_spares
+from feeds.runtime.ray.execution import Output
+from feeds.runtime.ray.keeping import keep_spares, keep_while_alive
 from feeds.runtime.ray.passes import load_blocks, task_failure
-from feeds.runtime.ray.ray_data import MAX_TASK_RETRIES, Output, TooManyTries
+from feeds.runtime.ray.ray_data import MAX_TASK_RETRIES, TooManyTries
 from feeds.tasks.rounds import Header, Round
 from feeds.tasks.work import Work
 
@@ -103,6 +104,7 @@ class Tickets:
             needs,
             lambda output: loop.call_soon_threadsafe(self._receive, output),
             is_ordered=False,
+            poll_s=0.01,  # it polls only while a block is on its way
         )
         self._execution.set_urgent(False)
         self._collectors = 0
@@ -193,7 +195,8 @@ class _Claiming:
     allowance: int
 
     def __call__(self, number: int) -> Iterator[Rows]:
-        with keeping_spares(), contextlib.suppress(ray.exceptions.RayActorError):  # the feed ended
+        keep_spares()
+        with contextlib.suppress(ray.exceptions.RayActorError):  # the feed ended
             yield from self._blocks(number)
 
     def _blocks(self, number: int) -> Iterator[Rows]:

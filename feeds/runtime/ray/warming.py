@@ -1,9 +1,10 @@
 """Workers load the code of a feed's tasks while its dealer boots, and not after it."""
 
-import importlib
+from typing import Any
 
 import ray
 
+from feeds.core.lazy import load
 from feeds.planner.runner import Needs
 from feeds.runtime.ray import cluster
 
@@ -17,13 +18,8 @@ def warm_workers(most: int) -> None:
         return
     _warmed.add(job)
     offer = cluster.capacity(Needs())
-    task = ray.remote(_load_code).options(
+    task: Any = ray.remote(load).options(
         max_retries=0, scheduling_strategy="DEFAULT", **offer.task_options(Needs())
     )
     for _ in range(min(most, offer.slots, int(ray.available_resources().get("CPU", 0)))):
-        task.remote()
-
-
-def _load_code() -> None:
-    for module in ("feeds.runtime.ray.tickets", "feeds.planner.plan"):
-        importlib.import_module(module)
+        task.remote("feeds.runtime.ray.tickets", "feeds.planner.plan")

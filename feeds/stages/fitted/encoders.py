@@ -1,12 +1,13 @@
 """The kinds of vocabulary that `tokenize` takes, behind one interface. None is imported here."""
 
+import array
 import contextlib
 import copy
 import pickle
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -137,7 +138,7 @@ def _only_calls_its_backend(tokenizer: Any) -> bool:
 
 
 def _encoder(
-    lists_of: Callable[[list[str]], Sequence[Sequence[int]]],
+    lists_of: Callable[[list[str]], list[list[int]]],
     known: dict[str, int],
     starts: list[int | None],
     ends: list[int | None],
@@ -153,14 +154,15 @@ def _encoder(
 
 
 def _flattened(
-    lists_of: Callable[[list[str]], Sequence[Sequence[int]]], texts: pa.Array
+    lists_of: Callable[[list[str]], list[list[int]]], texts: pa.Array
 ) -> tuple[Array, Array]:
     try:
         lists = lists_of(texts.to_pylist()) if len(texts) else []
     except Exception as error:
         raise DataError(f"holds text for which the tokenizer raised {error!r}.") from error
-    lengths = np.fromiter(map(len, lists), np.int64, len(lists))
-    return np.fromiter(chain.from_iterable(lists), np.int64, lengths.sum()), lengths
+    ids = array.array("I")
+    deque(map(ids.fromlist, lists), maxlen=0)  # several times as fast as numpy's fromiter
+    return np.asarray(ids), np.fromiter(map(len, lists), np.int64, len(lists))
 
 
 def _encode_called(tokenizer: Any, texts: list[str]) -> Any:
