@@ -27,6 +27,7 @@ from benchmarks import measure, mixes, product
 KEYS = [f"key_{number}" for number in range(26)]
 ROWS, BATCH, GROUP_ROWS = 400_000, 1024, 32_768
 TEXTS, WIDTH, WORDS, TEXTS_IN_CALL = 10_000, 1024, 20_000, 1000
+RARE_SHARE = 0.15
 
 Contestant = Callable[[], int]  # reads an epoch, and returns the ids that it got
 
@@ -52,13 +53,15 @@ def jagged_by_hand(path: Path, *, shuffles: bool) -> int:
     return ids
 
 
-def write_texts(path: Path, count: int) -> list[str]:
-    """Made-up words, as unequally common as a language's."""
+def write_texts(path: Path, count: int, rare_share: float = 0) -> list[str]:
+    """Made-up words, as unequally common as a language's. A rare word comes only once."""
     rng = np.random.default_rng(0)
     letters = list("etaoinshrdlucmfwypvbgk")
     words = np.array(["".join(rng.choice(letters, n)) for n in rng.integers(2, 10, WORDS)], object)
     lengths = rng.integers(20, 500, count)
     drawn = words[(WORDS ** rng.random(lengths.sum())).astype(int)]
+    rare = np.flatnonzero(rng.random(len(drawn)) < rare_share)
+    drawn[rare] = rng.choice(letters, (len(rare), 8)).view("U8")[:, 0]
     texts = [" ".join(some) + "." for some in np.split(drawn, lengths.cumsum()[:-1])]
     pq.write_table(pa.table({"text": texts}), path, row_group_size=1000)
     return texts
@@ -134,14 +137,24 @@ def jagged_cases(folder: Path, scale: float) -> Iterator[Case]:
 
 
 def text_cases(folder: Path, scale: float) -> Iterator[Case]:
-    texts = write_texts(path := folder / "texts.parquet", int(TEXTS * scale))
+    """feeds remembers words, so it also gets more than it can hold, and a tokenizer that bars it."""
+    yield text_case("tokenize and pack", folder, scale)
+    yield text_case(f"the same, {RARE_SHARE:.0%} rare words", folder, scale, RARE_SHARE)
+    yield text_case("the same, in whole texts", folder, scale, is_whole=True)
+
+
+def text_case(
+    title: str, folder: Path, scale: float, rare_share: float = 0, *, is_whole: bool = False
+) -> Case:
+    texts = write_texts(path := folder / f"{title[-5:]}.parquet", int(TEXTS * scale), rare_share)
     tokenizer = trained_tokenizer(texts)
+    tokenizer.normalizer = tokenizers.normalizers.Strip() if is_whole else None
     peers: dict[str, Contestant] = {
         name: partial(tokenizer_alone, getattr(tokenizer, name), texts)
         for name in ("encode_batch_fast", "encode_batch")
     }
     feed = feeds.read_parquet(path).shuffle().tokenize("text", tokenizer).pack("text", WIDTH)
-    yield Case("tokenize and pack", peers, feed.batch(32), lambda b: b["text_mask"].sum(), 0.7)
+    return Case(title, peers, feed.batch(32), lambda b: b["text_mask"].sum(), 0.7)
 
 
 def main() -> None:

@@ -7,15 +7,19 @@ import sys
 
 from huggingface_hub import snapshot_download
 
-MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct"]
-FILES = ["*.json", "*.txt", "*.jinja", "model.safetensors"]
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ["*.json", "*.txt", "*.jinja", "model.safetensors"],
+    "openai-community/gpt2": ["tokenizer.json"],
+    "FacebookAI/roberta-base": ["tokenizer.json"],
+    "google-bert/bert-base-uncased": ["tokenizer.json"],
+}
 
 
 def main() -> int:
     failed = False
-    for model in MODELS:
+    for model, files in MODELS.items():
         try:
-            snapshot_download(model, allow_patterns=FILES)
+            snapshot_download(model, allow_patterns=files)
         except Exception as error:
             print(f"Tests of {model} will be skipped: {error}", file=sys.stderr)
             failed = True

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from feeds.core.errors import DataError, RecipeError
 from feeds.order.arrays import Array
+from feeds.stages.fitted.by_word import Encode, quickest
 from feeds.stages.fitted.saving import digest
 from feeds.stages.fitted.vocab import Vocab
 
@@ -25,7 +26,7 @@ END_NAMES = ("</s>", "<eos>", "[EOS]", "[SEP]", "<|end_of_text|>", "<|endoftext|
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
-    encode: Callable[[pa.Array], tuple[Array, Array]]  # all texts' ids, and how many each has
+    encode: Encode
     size: int  # above every id
     bos_id: int | None
     eos_id: int | None
@@ -89,6 +90,10 @@ class _Backend:
         encode = getattr(self.tokenizer, "encode_batch_fast", self.tokenizer.encode_batch)
         return [one.ids for one in encode(texts, add_special_tokens=False, **self.uncut)]
 
+    def encode(self) -> Encode:
+        whole = partial(_flattened, self)
+        return UnpickledOnce(whole if self.uncut else quickest(whole, self.tokenizer))
+
 
 def _bare(tokenizer: Any, splits_special: bool) -> _Backend:
     (bare := copy.deepcopy(tokenizer)).no_padding()
@@ -109,18 +114,17 @@ def _of_tokenizers(backend: _Backend) -> Encoder:
         starts.insert(0, framed[0])
     if bare and framed[-1] != bare[-1]:
         ends.insert(0, framed[-1])
-    return _encoder(UnpickledOnce(backend), known, starts, ends)
+    return _encoder(backend.encode(), known, starts, ends)
 
 
 def _of_transformers(tokenizer: Any) -> Encoder:
     starts = [getattr(tokenizer, name, None) for name in ("bos_token_id", "cls_token_id")]
     ends = [getattr(tokenizer, name, None) for name in ("eos_token_id", "sep_token_id")]
-    lists_of = with_tokenizer(_encode_called, tokenizer)
+    encode: Encode = partial(_flattened, with_tokenizer(_encode_called, tokenizer))
     if _only_calls_its_backend(tokenizer):  # so that a task need not import transformers and torch
         with contextlib.suppress(Exception):  # a part that is written in Python cannot be copied
-            bare = _bare(tokenizer.backend_tokenizer, tokenizer.split_special_tokens)
-            lists_of = UnpickledOnce(bare)
-    return _encoder(lists_of, tokenizer.get_vocab(), starts, ends)
+            encode = _bare(tokenizer.backend_tokenizer, tokenizer.split_special_tokens).encode()
+    return _encoder(encode, tokenizer.get_vocab(), starts, ends)
 
 
 def with_tokenizer(function: Callable[..., Any], tokenizer: Any) -> Callable[..., Any]:
@@ -138,14 +142,14 @@ def _only_calls_its_backend(tokenizer: Any) -> bool:
 
 
 def _encoder(
-    lists_of: Callable[[list[str]], list[list[int]]],
+    encode: Encode,
     known: dict[str, int],
     starts: list[int | None],
     ends: list[int | None],
 ) -> Encoder:
     bos_id, eos_id = (next((id for id in ids if id is not None), None) for ids in (starts, ends))
     return Encoder(
-        encode=partial(_flattened, lists_of),
+        encode=encode,
         size=max(*known.values(), bos_id or 0, eos_id or 0) + 1,
         bos_id=bos_id,
         eos_id=eos_id,
