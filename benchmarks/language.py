@@ -137,7 +137,7 @@ def jagged_cases(folder: Path, scale: float) -> Iterator[Case]:
 
 
 def text_cases(folder: Path, scale: float) -> Iterator[Case]:
-    """feeds remembers words, so it also gets more than it can hold, and a tokenizer that bars it."""
+    """feeds remembers words. It also gets too many for that, and a tokenizer that rules it out."""
     yield text_case("tokenize and pack", folder, scale)
     yield text_case(f"the same, {RARE_SHARE:.0%} rare words", folder, scale, RARE_SHARE)
     yield text_case("the same, in whole texts", folder, scale, is_whole=True)

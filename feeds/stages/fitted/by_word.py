@@ -1,11 +1,14 @@
 """A Hugging Face tokenizer's own ids, with each distinct word put through it only once.
 
 Most of its time goes to finding words that it has seen before. A word here begins with the white
-space after the word before it. Only tokenizers that are known to cut text there take this route.
+space or the punctuation that ends the one before it. Only tokenizers that are known to cut text
+there take this route.
 """
 
 import json
+import string
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,14 +22,16 @@ Encode = Callable[[pa.Array], tuple[Array, Array]]  # all texts' ids, and how ma
 MAX_WORDS, MAX_WORD_BYTES = 1 << 18, 64  # that are remembered: about 40 MB of English
 CALL_BYTES = 20  # the tokenizer takes as long to start on a text as it does for so many bytes
 # What new words may cost, against the whole text. Until the memory fills, they are an investment.
-FIRST_COST, LATER_COST = 2.0, 0.8
+FIRST_COST, LATER_COST = 2.0, 1.0
 ID = np.dtype(np.uint32)
 
-# Whether a character that ends in this byte is surely no white space.
-_ENDS_WORD = np.arange(256) > ord(" ")
-_ENDS_WORD[[*range(0x80, 0x8B), 0x8E, 0x9F, 0xA0, 0xA8, 0xA9, 0xAF]] = False
+# A gap begins a word after any byte that ends no white space; a mark only after a letter or digit.
+GAP, MARK = 1, 2
+_MAY_FOLLOW = np.where(np.arange(256) > ord(" "), GAP, 0).astype(np.uint8)
+_MAY_FOLLOW[[*range(0x80, 0x8B), 0x8E, 0x9F, 0xA0, 0xA8, 0xA9, 0xAF]] = 0
+_MAY_FOLLOW[list((string.ascii_letters + string.digits).encode())] = GAP | MARK
 
-# No match of these has a space after anything but white space, and none looks back.
+# No match of these goes on past a gap or a mark, and none looks back.
 _PATTERNS = [  # Llama 3's and Qwen's
     rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|{digits}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -39,18 +44,19 @@ _GO_BY_CHARACTER = {"NFC", "NFD", "BertNormalizer", "Lowercase", "StripAccents"}
 
 
 class ByWord:
-    def __init__(self, encode: Encode, gaps: bytes) -> None:
-        self._encode, self._gaps, self._most_cost = encode, gaps, FIRST_COST
+    def __init__(self, encode: Encode, kinds: Array) -> None:
+        """`kinds` tells of each byte whether it is a gap or a mark."""
+        self._encode, self._kinds, self._most_cost = encode, kinds, FIRST_COST
         self._known: dict[bytes, bytes] = {}  # each word's ids
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ByWord, (self._encode, self._gaps)
+        return ByWord, (self._encode, self._kinds)
 
     def __call__(self, texts: pa.Array) -> tuple[Array, Array]:
         data, bounds = text_buffers(texts)
         is_start = np.zeros(len(data) + 1, bool)
-        before = np.flatnonzero(np.logical_or.reduce([data[1:] == gap for gap in self._gaps]))
-        is_start[before[_ENDS_WORD[data[before]]] + 1] = is_start[bounds] = True
+        is_start[1:-1] = _MAY_FOLLOW.take(data[:-1]) & self._kinds.take(data[1:])
+        is_start[bounds] = True
         starts = np.flatnonzero(is_start)
         coded = _strings(data, starts).dictionary_encode()
         words, codes = coded.dictionary, coded.indices.to_numpy()
@@ -72,8 +78,9 @@ class ByWord:
         """The bytes of each one's ids."""
         ids, lengths = self._encode(words.view(pa.large_string()))
         made = _strings(ids.astype(ID, copy=False), offsets_of(lengths) * ID.itemsize)
-        if len(self._known) > MAX_WORDS:
-            self._known, self._most_cost = {}, LATER_COST
+        if len(self._known) > MAX_WORDS:  # common words are among the first to come
+            self._known = dict(islice(self._known.copy().items(), MAX_WORDS // 2))
+            self._most_cost = LATER_COST
         short = np.flatnonzero(_sizes(words) <= MAX_WORD_BYTES)
         pairs = zip(words.take(short).to_pylist(), made.take(short).to_pylist(), strict=True)
         self._known.update(pairs)
@@ -96,9 +103,15 @@ def quickest(encode: Encode, tokenizer: Any) -> Encode:
         del cutters[0]
     if not _goes_by_word(tokenizer, cutters):
         return encode
-    # Those patterns join a line's end to its punctuation, and that option adds a space before it.
-    needs_space = cutters[0]["type"] == "Split" or cutters[0].get("add_prefix_space")
-    return ByWord(encode, b" " if needs_space else b" \n")
+    kind, kinds = cutters[0]["type"], np.zeros(256, np.uint8)
+    kinds[ord(" ")] = GAP
+    if not cutters[0].get("add_prefix_space"):  # which any other word would get
+        kinds[ord("\n")] = MARK if kind == "Split" else GAP  # its patterns join it to punctuation
+        if kind not in ("Whitespace", "WhitespaceSplit"):
+            added = tokenizer.get_added_tokens_decoder().values()
+            marks = set(string.punctuation).difference(*(token.content[1:] for token in added))
+            kinds[list(map(ord, marks))] = MARK
+    return ByWord(encode, kinds)
 
 
 def _goes_by_word(tokenizer: Any, cutters: list[dict[str, Any]]) -> bool:

@@ -1,6 +1,7 @@
 """Whichever route a tokenizer takes, the ids are its own."""
 
 import pickle
+import string
 import sys
 
 import pyarrow as pa
@@ -24,7 +25,25 @@ LLAMA_3 = (
 SPACES = [c for c in map(chr, range(sys.maxunicode)) if c.isspace()]
 PARTS = [
     *[" ", " ", " ", "  ", "\n", "\n", "\r\n", "\t", "\xa0", "\x85", "\u3000", "\u2003", "\u180e"],
-    *["a", "b", "a b", "The", "'s", "'", "1", "2024", ".", "!?", "\x00", "\x7f", "\u0301", "é"],
+    *[
+        "a",
+        "b",
+        "a b",
+        "The",
+        "'s",
+        "'",
+        "1",
+        "2024",
+        ".",
+        "!?",
+        "_",
+        "a.b",
+        "(",
+        "\x00",
+        "\x7f",
+        "\u0301",
+        "é",
+    ],
     *["я", "Σ", "İ", "中文", "🙂", "\u200b", "<x>", "<mask>", "[SEP]", "<|endoftext|>", "x" * 101],
 ]
 texts = st.lists(
@@ -66,6 +85,8 @@ BY_WORD = {
     "Llama 3": lambda: trained(split(LLAMA_3)),
     "Qwen": lambda: trained(split(LLAMA_3.replace("{1,3}", "")), normal.NFC()),
     "added spaces": lambda: trained(added=["  ", "   ", Added("<x>", lstrip=True)]),
+    "an added name": lambda: trained(added=["a.b"]),
+    "spaces alone": lambda: trained(cutters.WhitespaceSplit()),
     "whitespace": lambda: trained(
         cutters.Whitespace(), normal.Sequence([normal.NFD(), normal.StripAccents()]), ["<x>"]
     ),
@@ -98,6 +119,7 @@ def test_the_ids_are_the_tokenizers_own(name, monkeypatch):
     encode = encoder_of(tokenizer := (BY_WORD | WHOLE)[name]()).encode
     assert isinstance(encode._function, by_word.ByWord) == (name in BY_WORD)
     require_own_ids(encode, tokenizer, CORPUS)
+    require_own_ids(encode, tokenizer, [f"a{mark}1{mark}{mark}s" for mark in string.printable])
     require_own_ids(encode, tokenizer, [f"a{space}{gap} b" for space in SPACES for gap in " \n"])
 
     @settings(max_examples=25)
