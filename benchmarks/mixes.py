@@ -126,11 +126,19 @@ def rates_and_peak(
 
 
 def many_feeds_hold(folder: Path, scale: float, rounds: int) -> bool:
-    paths, found = write_feeds(folder, int(ROWS_A_FEED * scale)), []
-    print(f"{FEEDS} feeds against one of the same rows: rows a second, and peak MiB")
-    for title, make in (("one feed", one_feed), ("mix", many_feeds)):
+    """Each runs in two processes, the mix in the middle, so that a drift hits both alike."""
+    paths = write_feeds(folder, int(ROWS_A_FEED * scale))
+    makers = {"one feed": one_feed, "mix": many_feeds}
+    runs: dict[str, list[tuple[list[float], int]]] = {title: [] for title in makers}
+    for title in [*makers, *reversed(makers)]:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rates, peak = process.submit(rates_and_peak, make, paths, rounds).result()
+            runs[title].append(
+                process.submit(rates_and_peak, makers[title], paths, rounds).result()
+            )
+    print(f"{FEEDS} feeds against one of the same rows: rows a second, and peak MiB")
+    found = []
+    for title, own in runs.items():
+        rates, peak = [rate for some, _ in own for rate in some], max(most for _, most in own)
         found.append((statistics.median(rates), peak))
         print(f"  {title:<12}{measure.spread(rates):<36}{peak / measure.MB:,.0f}", flush=True)
     rate, memory = np.divide(found[1], found[0])

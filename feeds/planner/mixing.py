@@ -65,6 +65,7 @@ class StreamSupply(Supply):
             mixing.window_bytes, is_costly=is_costly, is_shuffled=recipe.shuffle is not None
         )
         self.window_bytes = self._bytes_of(2**10)
+        self._following: Key | None = None  # the epoch that was cut last
 
     def total(self, epoch: int) -> int | None:
         rows = self._rows(self._start(epoch))
@@ -88,9 +89,10 @@ class StreamSupply(Supply):
             tally=Tally(),
         )
         key = Key(key.epoch, key.window, standing=key.standing)
+        is_early, self._following = key == self._following, None
         needs = Needs(self._recipe.before(0).resources, TASK_BYTES)
         with contextlib.closing(Jobs(self._run, needs)) as jobs:
-            start = partial(_Mixer, mix, plans, jobs, measured, self._bytes_of)
+            start = partial(_Mixer, mix, plans, jobs, measured, self._bytes_of, is_early=is_early)
             mixer = None
             while True:
                 try:
@@ -113,6 +115,7 @@ class StreamSupply(Supply):
                 if mixer:
                     mixer.request_ahead(key.window)
         del mixer
+        self._following = pool.window.next_key
         yield [pool]
 
     def _start(self, epoch: int) -> Standing:
@@ -156,7 +159,10 @@ class _Mixer:
         bytes_of: Callable[[int], int],
         key: Key,
         standing: Standing,
+        *,
+        is_early: bool,
     ) -> None:
+        """`is_early` says that no first step waits for it."""
         self._mix, self._jobs, self._measured, self._bytes_of = mix, jobs, measured, bytes_of
         self._epoch, self._standing = key.epoch, standing
         shares = mixing.shares_of(*standing.weights)
@@ -174,6 +180,11 @@ class _Mixer:
             feed: self._stream(feed, plans[feed], line, not drawn or drawn[feed] > sizes[feed])
             for feed, line in lines.items()
         }
+        if is_early and jobs.slots:  # or the cores would idle between the first two windows
+            for stream in self._streams.values():
+                stream.request(0, self._most_bytes, in_lap=True)
+            for stream in self._streams.values():
+                stream.request_following()
         self._wait(Stream.has_head, 0, in_lap=True)
         for feed, stream in self._streams.items():
             stream.set_speed(shares[feed] if standing.goes_round else None)

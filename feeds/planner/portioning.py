@@ -93,6 +93,11 @@ class Portioner:
             self._slice(new, rows - ahead, is_early)
             ahead += max(new.stored, 1)
 
+    def request_following(self, last_epoch: float) -> None:
+        """Starts the window after the one that is being read."""
+        if len(self._opened) == 1 and (new := self._open(1, last_epoch)):
+            self._opened.append(new)
+
     def next_arrived(self) -> tuple[Portion, Round] | None:
         """With the round that has its rows."""
         self._collect()

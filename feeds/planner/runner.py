@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -67,7 +68,11 @@ class Runner:
 
     def shared(self, value: T) -> Callable[[], T]:
         """A way to the value, which many tasks can carry at little cost."""
-        return lambda: value
+        return partial(_itself, value)  # a lambda is slow to pickle
+
+
+def _itself(value: T) -> T:
+    return value
 
 
 HERE = Runner()

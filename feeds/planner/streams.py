@@ -115,6 +115,10 @@ class Stream:
         last_epoch = self._epoch + self._lap if in_lap else math.inf
         self._portioner.request(rows if is_early else max(rows, 1), last_epoch, is_early=is_early)
 
+    def request_following(self) -> None:
+        """Starts the window after that of its next row, within this lap."""
+        self._portioner.request_following(self._epoch + self._lap)
+
     def has_head(self) -> bool:
         """Whether its next row has arrived, or it has none."""
         has_head = self._receive(lambda: self._has_ended or any(map(_rows_left, self._held)))

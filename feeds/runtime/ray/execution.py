@@ -107,9 +107,9 @@ class Execution:
             return not self._closed and ticket < self._allowed
 
     def _start_runs(self) -> None:
-        first, failure = 0, None
+        first, due, failure = 0, 0, None
         try:
-            while not failure and self._admits(first, None):
+            while not failure and self._admits(due, None):
                 # Short at first, for a quick first batch.
                 size = max(min(first + MIN_RUN_ITEMS, MAX_RUN_ITEMS), self._allowed - first)
                 blocks, failure = _next_blocks(self._items, max(size, self.least_run))
@@ -117,6 +117,7 @@ class Execution:
                     break
                 self._runs.put((first, *self._start(blocks, first)))
                 first = self.items_taken = first + len(blocks)
+                due = first - len(blocks) // 16  # a long run takes a while to start
         except Exception as error:
             failure = error
         self._runs.put(failure)
