@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, Self
 
 from feeds.columns.arrow import rows_to_arrow
 from feeds.columns.rows import Rows
@@ -76,6 +77,9 @@ class ListedSource(Source):
     overlap: int = 0  # rows this many places apart, or fewer, may share stored cells
     apart_by: str | None = None  # rows that differ in this column share no cell
     varies_by_epoch: bool = False  # in what its rows hold; never in how many a chunk has
+    parts: Mapping[str, Any] = MappingProxyType({})  # as in a mix: the recipes that it draws on,
+    shares: Sequence[float] = ()  # their shares of the memory,
+    by: str | None = None  # and the column whose lengths it goes by
 
     @abstractmethod
     def reader(self, spans: Sequence[Span], columns: Sequence[str]) -> Reader:
@@ -103,6 +107,17 @@ class ListedSource(Source):
 
     def read(self, key: int, columns: list[str]) -> Iterator[Any]:
         return (rows_to_arrow(rows) for _, rows in self.reader([Span(key)], columns)(Tally()))
+
+    @property
+    def headline(self) -> str:
+        return f"{self.label}  # {self.manifest.summary}"
+
+    def count_hidden_by(self) -> str | None:
+        """What keeps the number of its rows from being known without reading them."""
+        return None if self.manifest.exact else self.label
+
+    def with_each_part(self, change: Callable[[Any], Any]) -> Self:
+        return self
 
     @property
     def selection_in_version_1(self) -> str:

@@ -11,7 +11,7 @@ from feeds.planner.chunks import Chunks, PlacedChunks, StagedChunks, StoredChunk
 from feeds.planner.numbering import NumberedChunks
 from feeds.planner.runner import Needs, Runner
 from feeds.planner.survey import survey
-from feeds.recipe.recipe import Mix, Recipe
+from feeds.recipe.recipe import Recipe
 from feeds.stages.cache import Cache
 from feeds.stages.placed import PlacedStage, Question, Survey
 from feeds.stages.row_ids import id_columns
@@ -19,9 +19,8 @@ from feeds.stages.row_ids import id_columns
 
 class Placing:
     def __init__(self, recipe: Recipe, layout: Layout, run: Runner, feed: tuple[int, ...]) -> None:
-        assert not isinstance(recipe.source, Mix)
         self._recipe, self._layout, self._run, self._feed = recipe, layout, run, feed
-        self.chunks: Chunks = StoredChunks(recipe.source)
+        self.chunks: Chunks = StoredChunks(recipe.listed)
         self.checks: list[int] = []  # of what the passes found
         self._done = 0  # the stages that `chunks` has been through
         if id_columns(recipe.stages):

@@ -1,10 +1,9 @@
 """A recipe, planned: the windows of every epoch, and what their tasks do."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from feeds.core.errors import StateError
 from feeds.core.schema import fixed_bytes
 from feeds.order import buckets
-from feeds.order.arrays import Array, offsets_of
+from feeds.order.arrays import Array
 from feeds.order.dealing import Seating
 from feeds.order.layout import Layout, packed_slice_rows
 from feeds.order.merging import MIN_TICKS
@@ -24,13 +23,14 @@ from feeds.planner.passes import counts_by_slice
 from feeds.planner.placing import Placing
 from feeds.planner.runner import Needs, Runner, with_progress
 from feeds.planner.supply import ChunkSupply, Supply
+from feeds.planner.takes import Takes, places_of
 from feeds.recipe.mixing import with_early_shuffle
 from feeds.recipe.recipe import Mix, Recipe
 from feeds.stages.measured import MeasuredStage
 from feeds.tasks import slices
 from feeds.tasks.blocks import BLOCK_BYTES
 from feeds.tasks.chain import Chain
-from feeds.tasks.pools import Pool, PoolStages, Quota, Window
+from feeds.tasks.pools import Pool, PoolStages
 from feeds.tasks.rounds import Key
 from feeds.tasks.slices import SliceStages
 from feeds.tasks.work import ALONE, Work
@@ -75,7 +75,7 @@ class Plan:
         chain = Chain(recipe.schemas[self._first], links, wanted)
         self.pool_stages = PoolStages(chain, layout, feed)
         self._counts: dict[int, Array] = {}
-        self._quotas = lru_cache(4)(self._plan_quotas)
+        self.takes = Takes(self, self._slice_stages.rows if self._slice_stages else None)
 
     @cached_property
     def needs(self) -> Needs:
@@ -152,9 +152,7 @@ class Plan:
 
     def window_count(self, epoch: int) -> int | None:
         """None where only reading them all can tell."""
-        counts = [self.supply.count(epoch)]
-        if not self._takes_as_it_goes:
-            counts += map(len, self._quotas(epoch)[0].values())
+        counts = [self.supply.count(epoch), *self.takes.window_counts(epoch)]
         return min((count for count in counts if count is not None), default=None)
 
     def window(self, epoch: int, number: int) -> list[Pool]:
@@ -179,24 +177,24 @@ class Plan:
                 f"The state points at window {key.window}, but the epoch has only {count}."
             )
         windows = self.supply.windows(key, self.pool_stages.chain.reads, is_wanted)
-        if not self._takes():
+        if not self.takes.places:
             yield from windows
             return
         for pools in windows:
             if count is not None and pools[0].window.number >= count:
                 return
-            window = self._with_quotas(pools[0].window, count)
+            window = self.takes.with_quotas(pools[0].window, count)
             yield [replace(pool, window=window) for pool in pools]
             if window.ends_epoch:
                 return
 
     def stored_rows(self, epoch: int) -> Array | None:
         """Those behind each window, if the epoch goes through them all."""
-        return None if self._takes() else self.supply.stored_rows(epoch)
+        return None if self.takes.places else self.supply.stored_rows(epoch)
 
     def known_total(self, epoch: int) -> int | None:
         """The rows of an epoch, if that takes no pass beyond those that planning needs."""
-        if not self.is_made_in_turn or (self._takes() and not self._takes_as_it_goes):
+        if not self.is_made_in_turn or self.takes.are_planned:
             return None if (rows := self.known_rows(epoch)) is None else int(rows.sum())
         total = self.supply.total(epoch)
         for stage, schema in zip(self.recipe.stages, self.recipe.schemas, strict=False):
@@ -212,13 +210,11 @@ class Plan:
     def known_rows(self, epoch: int) -> Array | None:
         """The rows of each window, if that takes no pass beyond those that planning needs."""
         rows: Array | None
-        if (takes := self._takes()) and not self._takes_as_it_goes:
-            last, ordinal = takes[-1]
-            quotas = self._quotas(epoch)[0][ordinal][: self.window_count(epoch)]
-            rows = np.array([quota.rows for quota in quotas], np.int64)
+        if self.takes.are_planned:
+            last, rows = self.takes.places[-1][0], self.takes.rows(epoch)
         else:
             last, rows = self._first - 1, self.supply.rows(epoch)
-        growth = self._growth(last + 1, len(self.recipe.links))
+        growth = self.growth(last + 1, len(self.recipe.links))
         return None if rows is None or growth is None else rows * growth
 
     def rows(self, epoch: int) -> Array:
@@ -226,7 +222,7 @@ class Plan:
         if (known := self.known_rows(epoch)) is not None:
             return known
         if epoch not in self._counts:
-            found = with_progress(self._counted(epoch), self.window_count(epoch), "counting rows")
+            found = with_progress(self.counted(epoch), self.window_count(epoch), "counting rows")
             self._counts[epoch] = np.array([counts.sum() for counts in found], np.int64)
         return self._counts[epoch]
 
@@ -256,7 +252,7 @@ class Plan:
             most_bytes = slices.STRETCH_BYTES
         multiple = math.lcm(*multiples) if math.lcm(*multiples) <= rows else max(multiples)
         # Where a pass counts the rows that reach a take, it must cut the same slices.
-        is_counted = any(self._growth(self.border, index) is None for index, _ in self._takes())
+        is_counted = any(self.growth(self.border, index) is None for index, _ in places_of(recipe))
         return SliceStages(
             choosing=choosing,
             making=making,
@@ -268,75 +264,17 @@ class Plan:
             most_bytes=None if is_counted or self._slice_rows else most_bytes,
         )
 
-    def _growth(self, start: int, stop: int) -> int | None:
+    def growth(self, start: int, stop: int) -> int | None:
         return rows_per_row(self.recipe.schemas[start], self.recipe.links[start:stop])
 
-    def _counter(self, recipe: Recipe, slice_rows: int | None) -> "Plan":
+    def counter(self, recipe: Recipe, slice_rows: int | None) -> "Plan":
         """The plan that only counts that recipe's rows."""
         same: dict[str, Any] = {"feed": self._feed, "is_whole": self._is_whole}
         return Plan(recipe, self.layout, self.run, (), slice_rows=slice_rows, **same)
 
-    def _counted(self, epoch: int) -> Iterator[Array]:
-        counter = self._counter(self.recipe, self._slice_rows)
+    def counted(self, epoch: int) -> Iterator[Array]:
+        counter = self.counter(self.recipe, self._slice_rows)
         return counts_by_slice(counter.work(), counter.windows(epoch), self.run, counter.needs)
-
-    def _takes(self) -> list[tuple[int, int]]:
-        """The index and the ordinal of each `take` that goes by quota."""
-        limits = [i for i, stage in enumerate(self.recipe.stages) if stage.limits_rows]
-        return [(index, ordinal) for ordinal, index in enumerate(limits) if index >= self._first]
-
-    @cached_property
-    def _takes_as_it_goes(self) -> bool:
-        """Whether the rows before a window of a mix tell what is left for its one take."""
-        takes = self._takes()
-        return self.is_made_in_turn and len(takes) == 1 and bool(self._growth(0, takes[0][0]))
-
-    def _with_quotas(self, window: Window, count: int | None) -> Window:
-        if count is not None:
-            quotas, left_out = self._quotas(window.epoch)
-            return replace(
-                window,
-                of_epoch=count,
-                quotas={ordinal: own[window.number] for ordinal, own in quotas.items()},
-                dropped=window.dropped + left_out if window.number == 0 else window.dropped,
-            )
-        ((index, ordinal),) = self._takes()
-        growth, wanted = self._growth(0, index) or 1, self.recipe.stages[index].rows_needed or 0
-        before, rows = window.standing.rows, window.stored_rows
-        passing = min(wanted - before * growth, rows * growth)
-        quota = Quota(passing, self._growth(self.border, index) or 1 if self._slice_stages else 1)
-        window = replace(window, quotas={ordinal: quota})
-        if (before + rows) * growth < wanted:
-            return window
-        known = self.supply.total(window.epoch) or before + rows
-        dropped = Counter(take=known * growth - wanted)
-        return replace(window, of_epoch=window.number + 1, dropped=+dropped)
-
-    def _plan_quotas(self, epoch: int) -> tuple[dict[int, list[Quota]], Counter[str]]:
-        """For each such take, the rows that each window may pass; and the rows left out."""
-        if not (takes := self._takes()):
-            return {}, Counter()
-        index, ordinal = takes[-1]
-        wanted = self.recipe.stages[index].rows_needed or 0
-        growth = self._growth(self.border, index) if self._slice_stages else 1
-        by_slice = self._slice_stages.rows if self._slice_stages and growth is None else None
-        before = self._counter(self.recipe.before(index), by_slice)
-        before._takes_as_it_goes = False  # this one needs the quotas of all its windows
-        quotas, dropped = before._quotas(epoch)
-        counts: list[Array] = []
-        if by_slice or (rows := before.known_rows(epoch)) is None:
-            counts = list(_until(before._counted(epoch), wanted))
-            rows = np.array([of_slices.sum() for of_slices in counts], np.int64)
-        stored = self.supply.stored_rows(epoch)
-        unread = 0 if stored is None else stored[len(rows) : before.window_count(epoch)].sum()
-        ends = np.cumsum(rows)
-        passing = np.diff(np.minimum(ends[: np.searchsorted(ends, wanted) + 1], wanted), prepend=0)
-        own = [
-            Quota(count, growth or 0, offsets_of(counts[window]) if by_slice else None)
-            for window, count in enumerate(passing.tolist())
-        ]
-        left_out = Counter(take=max(int(ends[-1]) - wanted, 0) + int(unread))
-        return quotas | {ordinal: own}, dropped + left_out
 
     @cached_property
     def supply(self) -> Supply:
@@ -417,10 +355,3 @@ def _plans_in_order_1(
 ) -> list[Plan]:
     parts = zip(mix.parts.values(), layout.parts, strict=True)
     return [Plan(part, own, run, wanted) for part, own in parts]
-
-
-def _until(counts: Iterator[Array], enough: int) -> Iterator[Array]:
-    for of_slices in counts:
-        yield of_slices
-        if (enough := enough - int(of_slices.sum())) <= 0:
-            return

@@ -5,7 +5,7 @@ from feeds.core.versions import release
 from feeds.formats.files.source import FilesSource
 from feeds.recipe.actors import first_in_actors
 from feeds.recipe.fetching import leaves_files_unread
-from feeds.recipe.recipe import Mix, Recipe
+from feeds.recipe.recipe import Recipe
 from feeds.stages.cache import Cache
 from feeds.storage.places import full_path, is_url
 
@@ -42,8 +42,7 @@ def cache(recipe: Recipe, folder: object, version: str | int | None) -> Recipe:
 
 def deciding_values(recipe: Recipe, index: int) -> list[object]:
     """All that decides a chunk's rows at the cache which is stage `index`, as JSON."""
-    source = recipe.source
-    assert not isinstance(source, Mix)
+    source = recipe.listed
     found: list[object] = [release(), source.label, source.selection, repr(source.schema)]
     found += [source.manifest.identity, source.revision, bool(recipe.id_columns)]
     for link, before in zip(recipe.links[: index + 1], recipe.schemas, strict=False):

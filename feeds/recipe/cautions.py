@@ -6,22 +6,21 @@ from feeds.formats.source import ListedSource, Manifest
 from feeds.order.grouping import spread_groups
 from feeds.order.layout import WINDOW_CHUNKS, Layout
 from feeds.recipe.arranging import MAX_WINDOW_BYTES
-from feeds.recipe.recipe import Mix, Recipe
+from feeds.recipe.recipe import Recipe
 
 WELL_MIXED_CHUNKS = 200
 
 
 def warnings_about(recipe: Recipe, share: float | None = None) -> Iterator[str]:
     """`share` is that of a feed in a mix, whose batches draw on the other feeds' chunks too."""
-    if isinstance(source := recipe.source, Mix):
-        for part, own in zip(source.parts.values(), source.shares, strict=True):
-            yield from warnings_about(part, own * (share or 1))
-        return
+    source = recipe.source
+    for part, own in zip(source.parts.values(), source.shares, strict=True):
+        yield from warnings_about(part, own * (share or 1))
     by_position = any(stage.placed and not stage.limits_rows for stage in recipe.stages)
     if by_position and (warning := source.order_warning()):
         yield warning
-    if recipe.shuffle:
-        yield from weak_shuffle(source, recipe.default_layout(share=share), share or 1)
+    if recipe.shuffle and not source.parts:
+        yield from weak_shuffle(recipe.listed, recipe.default_layout(share=share), share or 1)
 
 
 def weak_shuffle(source: ListedSource, layout: Layout, share: float = 1) -> Iterator[str]:

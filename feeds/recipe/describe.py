@@ -3,18 +3,15 @@
 import textwrap
 
 from feeds.core.schema import Schema
-from feeds.recipe.recipe import Mix, Recipe
+from feeds.recipe.recipe import Recipe
 
 MAX_COLUMNS = 8
 
 
 def describe(recipe: Recipe) -> str:
     source = recipe.source
-    if isinstance(source, Mix):
-        parts = [f"{name}: {describe(part)}" for name, part in source.parts.items()]
-        lines = [source.label, textwrap.indent("\n".join(parts), "    | ")]
-    else:
-        lines = [f"{source.label}  # {source.manifest.summary}"]
+    parts = (f"{name}: {describe(part)}" for name, part in recipe.parts.items())
+    lines = [source.headline, *(textwrap.indent(part, "    | ") for part in parts)]
     lines.append(f"    {_columns(source.schema)}")
     for link, before in zip(recipe.links, recipe.schemas, strict=False):
         lines.append(f"  .{link.stage}")

@@ -124,8 +124,8 @@ def _deciding_stages(
         elif matters:
             named = stage.inputs(named | (writes or set()) if sees_all else named, schema) or set()
         named = named | set(filter(None, [stage.group_column]))
-    if isinstance(mix := recipe.source, Mix) and mix.by:
-        named = named | {mix.by}
+    if by := recipe.source.by:
+        named = named | {by}
     return calls[::-1], partial(_deciding_calls, named=named, sees_all=sees_all)
 
 

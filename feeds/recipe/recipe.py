@@ -43,7 +43,17 @@ class Mix:
     def selection(self) -> str:
         return self.label
 
-    selection_in_version_1 = selection
+    selection_in_version_1 = headline = selection
+
+    def order_warning(self) -> None:
+        return None
+
+    def count_hidden_by(self) -> str | None:
+        hiders = (part.count_hidden_by() for part in self.parts.values())
+        return f"mix(by={self.by!r})" if self.by else next(filter(None, hiders), None)
+
+    def with_each_part(self, change: Callable[["Recipe"], "Recipe"]) -> "Mix":
+        return replace(self, parts={name: change(part) for name, part in self.parts.items()})
 
     @property
     def metadata(self) -> Mapping[str, object]:
@@ -97,7 +107,13 @@ class Recipe:
     @property
     def parts(self) -> Mapping[str, "Recipe"]:
         """The feeds of its mix; none for any other source."""
-        return self.source.parts if isinstance(self.source, Mix) else {}
+        return self.source.parts
+
+    @property
+    def listed(self) -> ListedSource:
+        """The source of a recipe that has no parts."""
+        assert isinstance(self.source, ListedSource)
+        return self.source
 
     @property
     def stored_rows(self) -> int:
@@ -157,15 +173,12 @@ class Recipe:
 
     def sources(self) -> list[tuple[ListedSource, "Recipe"]]:
         """Each source, inside any mix too, with the recipe that reads it."""
-        if isinstance(self.source, Mix):
-            return [found for part in self.source.parts.values() for found in part.sources()]
-        return [(self.source, self)]
+        inner = [found for part in self.parts.values() for found in part.sources()]
+        return inner or [(self.listed, self)]
 
     def with_each_part(self, change: Callable[["Recipe"], "Recipe"]) -> "Recipe":
-        if not isinstance(mix := self.source, Mix):
-            return self
-        parts = {name: change(part) for name, part in mix.parts.items()}
-        return replace(self, source=replace(mix, parts=parts))
+        source = self.source.with_each_part(change)
+        return self if source is self.source else replace(self, source=source)
 
     def then(self, stage: NativeStage) -> "Recipe":
         self._check_order(stage)
@@ -186,12 +199,7 @@ class Recipe:
 
     def count_hidden_by(self) -> str | None:
         """The stage that keeps a loader from knowing the rows in an epoch."""
-        hider: str | None
-        if isinstance(source := self.source, Mix):
-            hiders = (part.count_hidden_by() for part in source.parts.values())
-            hider = f"mix(by={source.by!r})" if source.by else next(filter(None, hiders), None)
-        else:
-            hider = None if source.manifest.exact else source.label
+        hider = self.source.count_hidden_by()
         for stage, schema in zip(self.stages, self.schemas, strict=False):
             if stage.placed:
                 hider = None
