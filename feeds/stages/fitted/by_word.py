@@ -7,6 +7,7 @@ there take this route.
 
 import json
 import string
+import unicodedata
 from collections.abc import Callable
 from itertools import islice
 from typing import Any
@@ -109,7 +110,9 @@ def quickest(encode: Encode, tokenizer: Any) -> Encode:
         kinds[ord("\n")] = MARK if kind == "Split" else GAP  # its patterns join it to punctuation
         if kind not in ("Whitespace", "WhitespaceSplit"):
             added = tokenizer.get_added_tokens_decoder().values()
-            marks = set(string.punctuation).difference(*(token.content[1:] for token in added))
+            inside = (unicodedata.normalize("NFD", token.content)[1:] for token in added)
+            joinable = "<=>" if tokenizer.normalizer else ""  # with a stroke that follows
+            marks = set(string.punctuation).difference(joinable, *inside)
             kinds[list(map(ord, marks))] = MARK
     return ByWord(encode, kinds)
 
@@ -123,9 +126,12 @@ def _goes_by_word(tokenizer: Any, cutters: list[dict[str, Any]]) -> bool:
     normalizers = {step["type"] for step in _steps(tokenizer.normalizer, "normalizers")}
     is_random = any(getattr(tokenizer.model, name, None) for name in ("dropout", "alpha"))
     added = tokenizer.get_added_tokens_decoder().values()
+    framings = _steps(tokenizer.post_processor, "processors")
+    templates = [step["single"] for step in framings if step["type"] == "TemplateProcessing"]
     return (
         normalizers <= (_KEEP_SPACES if keeps_spaces else _GO_BY_CHARACTER)
         and not is_random
+        and all(sum("Sequence" in piece for piece in template) == 1 for template in templates)
         and not any(token.rstrip or token.single_word for token in added)
         and all(_is_within_a_word(token.content, keeps_spaces) for token in added)
     )

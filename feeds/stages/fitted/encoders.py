@@ -58,6 +58,7 @@ def encoder_of(vocab: Any) -> Encoder:
             digest=digest(vocab._content()),
         )
     if type(vocab).__module__.partition(".")[0] == "tokenizers":
+        vocab = getattr(vocab, "_tokenizer", vocab)  # in a class such as ByteLevelBPETokenizer
         if hasattr(vocab, "no_padding"):  # before 1.0 these are settings, and not arguments
             return _of_tokenizers(_bare(vocab, vocab.encode_special_tokens))
         if hasattr(vocab, "compile"):
@@ -169,8 +170,9 @@ def _flattened(
     return np.asarray(ids), np.fromiter(map(len, lists), np.int64, len(lists))
 
 
-def _encode_called(tokenizer: Any, texts: list[str]) -> Any:
-    return tokenizer(texts, add_special_tokens=False, padding=False, truncation=False)["input_ids"]
+def _encode_called(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    encoded = tokenizer(texts, add_special_tokens=False, padding=False, truncation=False)
+    return list(map(list, encoded["input_ids"]))
 
 
 @lru_cache(8)

@@ -39,6 +39,8 @@ PARTS = [
         "_",
         "a.b",
         "(",
+        "a=\u0338b",
+        ";",
         "\x00",
         "\x7f",
         "\u0301",
@@ -57,7 +59,7 @@ def split(pattern):
     return cutters.Sequence([cutters.Split(tokenizers.Regex(pattern), "isolated"), bytewise])
 
 
-def trained(cutter=None, normalizer=None, added=()):
+def trained(cutter=None, normalizer=None, added=(), template=None):
     """It merges whatever its pre-tokenizer leaves together, so that any wrong cut shows."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = cutter or cutters.ByteLevel(add_prefix_space=False)
@@ -65,6 +67,7 @@ def trained(cutter=None, normalizer=None, added=()):
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=4000, show_progress=False)
     tokenizer.train_from_iterator(CORPUS, trainer)
     tokenizer.add_tokens(list(added))
+    tokenizer.post_processor = template and tokenizers.processors.TemplateProcessing(template)
     return tokenizer
 
 
@@ -86,12 +89,15 @@ BY_WORD = {
     "Qwen": lambda: trained(split(LLAMA_3.replace("{1,3}", "")), normal.NFC()),
     "added spaces": lambda: trained(added=["  ", "   ", Added("<x>", lstrip=True)]),
     "an added name": lambda: trained(added=["a.b"]),
+    "a composed sign": lambda: trained(cutters.BertPreTokenizer(), normal.NFC()),
+    "composed added tokens": lambda: trained(None, normal.NFC(), ["a≠b", "a\u037e"]),
     "spaces alone": lambda: trained(cutters.WhitespaceSplit()),
     "whitespace": lambda: trained(
         cutters.Whitespace(), normal.Sequence([normal.NFD(), normal.StripAccents()]), ["<x>"]
     ),
 }
 WHOLE = {
+    "a template that repeats": lambda: trained(template="$A $A"),
     "no regex": lambda: trained(cutters.ByteLevel(use_regex=False)),
     "another regex": lambda: trained(split(r"\S+ ?|\s+")),
     "metaspace": lambda: trained(cutters.Metaspace(split=False)),

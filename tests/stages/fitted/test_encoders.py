@@ -1,5 +1,6 @@
 import pickle
 
+import numpy as np
 import pytest
 
 import feeds
@@ -109,3 +110,24 @@ def test_the_first_batch_needs_only_a_few_of_the_windows_texts(packs):
     seen.clear()
     (feed.pack("text", 8) if packs else feed).peek()
     assert 0 < len(seen) < 5000
+
+
+@pytest.mark.skipif(IS_1, reason="needs an earlier tokenizers")
+def test_a_ready_made_class_gives_its_own_ids():
+    pieces = {piece: id for id, piece in enumerate([*PIECES, "[CLS]", "[SEP]"])}
+    feed = feeds.from_columns({"text": ["Playing ball"]})
+    tokenizer = tokenizers.BertWordPieceTokenizer(pieces)
+    assert rows(feed.tokenize("text", tokenizer, bos=True), "text") == [[5, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("row", [tuple, np.array])
+def test_a_tokenizer_of_ones_own_may_return_any_sequences(row):
+    class Lengths:
+        def get_vocab(self):
+            return {"long": 9}
+
+        def __call__(self, texts, **options):
+            return {"input_ids": [row([len(word) for word in text.split()]) for text in texts]}
+
+    feed = feeds.from_columns({"text": ["a ball", ""]}).tokenize("text", Lengths())
+    assert rows(feed, "text") == [[1, 4], []]
