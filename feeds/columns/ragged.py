@@ -134,7 +134,9 @@ def _take_binary(items: Array, byte_offsets: Array, picks: Array) -> Array:
     if not len(picks):
         return items[:0]
     buffers = [None, pa.py_buffer(byte_offsets), pa.py_buffer(items.reshape(-1).view(np.uint8))]
-    taken = pa.Array.from_buffers(pa.large_binary(), len(byte_offsets) - 1, buffers).take(picks)
+    lists = pa.Array.from_buffers(pa.large_binary(), len(byte_offsets) - 1, buffers)
+    numbers = [None, pa.py_buffer(np.ascontiguousarray(picks, np.int64))]  # pa.array loads pandas
+    taken = lists.take(pa.Array.from_buffers(pa.int64(), len(picks), numbers))
     _, ends, data = taken.buffers()
     size = int(np.frombuffer(ends, np.int64)[len(picks)])
     flat = np.frombuffer(data, items.dtype, size // items.itemsize)

@@ -14,8 +14,9 @@ import torch
 import feeds
 from feeds.core.tally import Tally
 from feeds.loader import meter
+from feeds.loader.devices import Host
 from feeds.tasks.rounds import Round
-from tests.reading import batches
+from tests.reading import batches, write_parts
 
 
 def ids(count=10):
@@ -290,3 +291,38 @@ def test_text_is_no_flag_for_a_state():
     loader = ids().batch(2).loader(local=True)
     with pytest.raises(feeds.RecipeError, match="strict must be True or False"):
         loader.load_state_dict(loader.state_dict(), strict="no")
+
+
+def test_a_local_loader_calls_a_function_from_one_thread_at_a_time(tmp_path):
+    inside, overlaps = threading.Lock(), []
+
+    def careful(columns):
+        if not inside.acquire(blocking=False):
+            overlaps.append(columns["id"][0])
+            return columns
+        time.sleep(0.002)
+        inside.release()
+        return columns
+
+    path = write_parts(tmp_path, id=np.arange(6400).reshape(64, 100).tolist())
+    feed = feeds.read_parquet(path).map(careful).shuffle(window=3200).batch(100)
+    with feed.loader(local=True) as loader:
+        assert loader._layout.pools > 1
+        assert [sum(map(len, values(loader))) for _ in range(2)] == [6400, 6400]
+    assert not overlaps
+
+
+def test_a_loader_may_be_collected_on_a_thread_that_makes_its_batches(monkeypatch):
+    held, is_due, has_ended, tensor = [], threading.Event(), threading.Event(), Host.tensor
+
+    def collecting(host, column):
+        if column.array()[0] == 5 and is_due.wait(60) and held:
+            held.pop().close()  # as its finalizer would
+            has_ended.set()
+        return tensor(host, column)
+
+    monkeypatch.setattr(Host, "tensor", collecting)
+    held.append(ids().batch(1).loader(local=True, prefetch=7))
+    next(iter(held[0]))
+    is_due.set()
+    assert has_ended.wait(60)

@@ -10,7 +10,6 @@ from itertools import product
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from pyarrow import acero
 
 from feeds.core.errors import DataError, RecipeError, nearest_names
 from feeds.formats.parquet.columns import UnitedColumn
@@ -37,6 +36,8 @@ class RowFilter:
 
     def kept(self, arrays: Mapping[str, pa.Array], rows: int) -> Array:
         """The numbers of the rows for which it is true."""
+        from pyarrow import acero  # it loads pandas, which only a filter then pays for
+
         nodes = [
             acero.Declaration(
                 "table_source", acero.TableSourceNodeOptions(self.table(arrays, rows))

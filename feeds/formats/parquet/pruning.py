@@ -8,7 +8,6 @@ from itertools import product
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 import pyarrow.fs
 import pyarrow.parquet as pq
 
@@ -54,6 +53,8 @@ def may_match(row_filter: RowFilter, places: Sequence[list[Cases]]) -> list[bool
 
     Nulls and NaN are cases of their own, because a minimum and a maximum say nothing of them.
     """
+    import pyarrow.dataset as ds  # it loads pandas, which only a filter then pays for
+
     form, disk = ds.ParquetFileFormat(), pyarrow.fs.LocalFileSystem()
     fragments = []  # never opened: Arrow only weighs the filter against what each one guarantees
     for number, known in enumerate(places):
