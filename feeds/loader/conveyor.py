@@ -19,8 +19,10 @@ class Conveyor:
         self._cutting, options = cutting, cutting.delivery.options
         self._makers = ThreadPoolExecutor(make.target.threads, "feeds-batches")
         self._handed_out: deque[Ready] = deque()
-        cut = cutting.steps(start)
-        started = ((self._makers.submit(make, s), _share_of_prefetch(options, s)) for s in cut)
+        started = map(  # noqa: C417  (a generator would keep the last steps, and so their round)
+            lambda some: (self._makers.submit(make, some), _share_of_prefetch(options, some)),
+            cutting.steps(start),
+        )
         self._made = Prefetch(started, lambda pair: pair[1], cutting.stop)
         self._next = Prefetch(self._split(), lambda _: 1, cutting.stop)
 

@@ -53,6 +53,7 @@ class Cutting:
                 for some in steps(fetching, start.cursor, self.delivery, self.rank, start.steps):
                     start, losses = Position(some.cursor(-1), start.steps + len(some.sizes)), 0
                     yield some
+                    del some  # it holds its round, while the next window may be far off
             except Lost as loss:
                 if (losses := losses + 1) >= MAX_LOSSES:
                     raise FeedError(f"Ray lost the same rows {losses} times: {loss}") from None

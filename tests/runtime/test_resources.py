@@ -15,7 +15,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 import feeds
 from feeds.stages.functions import FEW_ROWS
-from tests.reading import batches
+from tests.reading import batches, write_parts
 from tests.runtime.watching import MB, dealers, eventually, store, unreclaimable_bytes
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -167,3 +167,22 @@ def test_no_task_or_actor_outlives_its_loader(tmp_path):
     assert eventually(lambda: not dealers())
     assert eventually(lambda: ray.available_resources().get("CPU") == 4)
     assert eventually(lambda: unreclaimable_bytes() < MB), store()
+
+
+def test_an_epochs_rounds_leave_the_store_while_the_next_window_is_awaited(tmp_path):
+    def widen(columns, rng):
+        for last in columns["id"][columns["id"] % 1000 == 999]:  # of a file
+            while (tmp_path / str(last)).exists():  # so that the second epoch never comes
+                time.sleep(0.05)
+            (tmp_path / str(last)).touch()
+        return {"x": np.zeros((len(columns["id"]), 2000), np.uint8)}
+
+    def held():
+        return store().object_store_bytes_primary_copy // MB
+
+    path = write_parts(tmp_path / "data", id=np.arange(32_000).reshape(32, -1).tolist())
+    before = until_still(held)
+    with feeds.read_parquet(path).random_map(widen).shuffle().batch(100).loader() as loader:
+        assert loader._layout.pools > 1
+        assert sum(1 for _ in loader) == 320
+        assert eventually(lambda: held() < before + 20)  # the epoch has 61

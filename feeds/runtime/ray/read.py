@@ -175,8 +175,11 @@ class Read:
             started = await self._next_window(started)
             for number in range(2**62):
                 self._make_way(started, number / self._work.rounds)
-                yield (one := await self._next_round(self.runs[0], started.tickets))
-                if one.header.is_last:
+                one = await self._next_round(self.runs[0], started.tickets)
+                is_last = one.header.is_last
+                yield one
+                del one  # or it would stay in the store until the next window is whole
+                if is_last:
                     break
             for ticket in started.tickets:
                 self.runs[0].finish(ticket)
@@ -214,6 +217,7 @@ class Read:
                 del self._finals[0]
                 run.finish(ticket)
             yield one
+            del one
 
     async def _keep_rounds(self) -> None:
         rounds = self._slice_rounds() if self._work.slice_stages else self._pool_rounds()
