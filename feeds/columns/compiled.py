@@ -6,7 +6,7 @@ from typing import Any
 
 MIN_ROWS = 100_000  # fewer stay in the CPU's cache, where numpy does as well
 MAX_ROWS = 2**31 - 1
-ROWS_BEFORE_COMPILING = 16_000_000  # counted for each loop; about where it has paid for itself
+ROWS_BEFORE_COMPILING = 10_000_000  # counted for each wide column; such a job is likely to go on
 MIN_BYTES = 1 << 20
 BYTES_BEFORE_COMPILING = 1 << 30
 

@@ -67,7 +67,7 @@ class Shuffle(NativeStage):
 
     def _order(self, count: int, context: Context) -> Permutation:
         place = (context.epoch, self.ordinal, *context.place)
-        if kernels := kernels_for(count):
+        if kernels := kernels_for(count, is_slight=True):
             return Permutation(kernels.permutation(count, bits(self.seed, Purpose.ROWS, *place)))
         return Permutation(permutation(count, self.seed, Purpose.ROWS, *place))
 

@@ -121,7 +121,8 @@ class DealerClient(Server):
         if others := [number for number in numbers if number not in dealt]:
             more = link.call(lambda d: d.blocks.remote(request.form, request.key, others), stop)
             dealt.update(zip(others, more, strict=True))
-        refs = [_as_ref(dealt[number]) for number in numbers]
+        # The rows keep their memory. Without the reference, it is free as soon as they have gone.
+        refs = [_as_ref(dealt.pop(number)) for number in numbers]
         on_wait = partial(cluster.Wait(link.delivery.timeout).check_blocks, self._needs)
         try:
             return [unpack(block) for block in link.get(refs, stop, on_wait)]

@@ -11,6 +11,7 @@ from feeds.core.errors import FeedError
 from feeds.planner.plan import Plan
 from feeds.planner.runner import Needs
 from feeds.runtime.ray import cluster
+from feeds.runtime.ray.freeing import hurry_deletion, is_worth_hurrying
 from feeds.runtime.ray.kept import KeptRounds
 from feeds.runtime.ray.requests import Form, Waiting
 from feeds.runtime.ray.tickets import MIN_ALLOWANCE, Changes, Ticket, Tickets
@@ -172,7 +173,7 @@ class Read:
     async def _pool_rounds(self) -> AsyncIterator[Round]:
         started = None
         while True:
-            started = await self._next_window(started)
+            started, began = await self._next_window(started), time.monotonic()
             for number in range(2**62):
                 self._make_way(started, number / self._work.rounds)
                 one = await self._next_round(self.runs[0], started.tickets)
@@ -183,6 +184,8 @@ class Read:
                     break
             for ticket in started.tickets:
                 self.runs[0].finish(ticket)
+            if is_worth_hurrying(self._plan.window_bytes, time.monotonic() - began):
+                asyncio.get_running_loop().run_in_executor(None, hurry_deletion)
 
     async def _submit_slices(self) -> None:
         started, stages = None, self._work.slice_stages
