@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from feeds.core.tally import Tally
 from feeds.order.dealing import Seating
 from feeds.runtime.ray.ray_data import address_of
 from feeds.runtime.ray.requests import Dealt
@@ -48,7 +49,9 @@ class KeptRounds:
         self.places: dict[int, tuple[Key, Key]] = {}  # each loader's origin, and its last request
         self.rounds: dict[Key, Kept] = {}  # in order
         self._asked: Counter[Key] = Counter()  # the places, counted
-        self._last: Key | None = None  # that was made
+        self._last: Key | None = None  # that was made,
+        self._next = origin  # and the one that follows it
+        self._carried = Tally()
 
     @property
     def is_behind(self) -> bool:
@@ -76,8 +79,14 @@ class KeptRounds:
                 del self._asked[key]
 
     def put(self, one: Round) -> None:
-        self._last = one.header.key
-        self.rounds[self._last] = Kept(one)
+        """An empty round inside a window has the key of the next, which takes its tally."""
+        header = one.header
+        self._carried.add(header.tally.drain())
+        if header.error or header.next_key != header.key:
+            header.tally.add(self._carried.drain())
+            # A pool that fails cannot tell how many of the window's rows came before.
+            self._last, self._next = self._next if header.error else header.key, header.next_key
+            self.rounds[self._last] = Kept(one)
 
     def tidy(self, awaited: Collection[int], most_bytes: int, spare: int) -> None:
         """Drops what nobody needs, but for `spare` rounds. `awaited` may yet start on this read."""
