@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from feeds.columns.base import Column, Dense, Index, Permutation, scatter_rows
 from feeds.columns.compiled import kernels_for
 from feeds.columns.derived import AsType, Derived
@@ -37,6 +39,18 @@ def permute_as_they_come(pieces: Iterator[Rows], order: Permutation) -> Rows | l
     if not parts or done < count:
         return [part.each(_taken_back) for part in parts]
     return permute_rows(parts, order)
+
+
+def first_after_permuting(pieces: Iterator[Rows], order: Permutation, count: int) -> Rows:
+    """The first `count` rows of `permute_rows`. It keeps no others."""
+    parts, destinations, done = [], [], 0
+    for rows in pieces:
+        places = order.destinations[done : (done := done + len(rows))]
+        kept = np.flatnonzero(places < count)
+        parts.append(rows.take(kept).compact())
+        destinations.append(places[kept])
+        del rows
+    return permute_rows(parts, Permutation(np.concatenate(destinations)))
 
 
 def _kinds(rows: Rows) -> dict[str, tuple[object, ...]]:

@@ -36,7 +36,7 @@ class Stacked(Column):
         return len(self.layers[0])
 
     def take(self, index: Index) -> Column:
-        if isinstance(index, slice):
+        if isinstance(index, slice) or len(index) < len(self) // 4:
             return Stacked(tuple(layer[index] for layer in self.layers))
         return Dense(self.array()).take(index)
 

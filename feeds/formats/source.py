@@ -77,6 +77,7 @@ class ListedSource(Source):
     overlap: int = 0  # rows this many places apart, or fewer, may share stored cells
     apart_by: str | None = None  # rows that differ in this column share no cell
     varies_by_epoch: bool = False  # in what its rows hold; never in how many a chunk has
+    is_quick_to_read: bool = False  # a second time, beside putting its rows into fresh memory
     parts: Mapping[str, Any] = MappingProxyType({})  # as in a mix: the recipes that it draws on,
     shares: Sequence[float] = ()  # their shares of the memory,
     by: str | None = None  # and the column whose lengths it goes by

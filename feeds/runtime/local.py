@@ -15,6 +15,7 @@ from feeds.core.tally import Tally
 from feeds.core.warning import warn
 from feeds.order.dealing import Seating
 from feeds.order.layout import Layout
+from feeds.planner.opening import with_opening
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE
 from feeds.runtime.server import Delivery, Server, Stopped
@@ -74,8 +75,14 @@ class _Read:
         self._windows: Iterator[list[Pool]] | None = None
 
     def of_window(self, key: Key) -> Iterator[Round]:
-        self._windows = self._windows or self._plan.windows_from(key)
-        pools, work = next(self._windows), self._work
+        plan, work = self._plan, self._work
+        self._windows = self._windows or with_opening(plan.windows_from(key), plan, work)
+        if (pools := next(self._windows))[0].is_opening:
+            run = self._readers.map if self._readers else map
+            yield from merged_rounds(
+                list(map(_drained, run(partial(_read, work, self._stop), pools)))
+            )
+            pools = next(self._windows)
         rounds = self._of_pools(pools)
         if not work.slice_stages:
             yield from rounds
@@ -123,7 +130,7 @@ class _Read:
         for pool in pools:
             if _name(pool) not in self._started and pool.window.pools > 1:
                 self._started[_name(pool)] = self._readers.submit(
-                    _read, self._work, pool, self._stop
+                    _read, self._work, self._stop, pool
                 )
 
 
@@ -131,7 +138,7 @@ def _name(pool: Pool) -> tuple[int, int, int]:
     return pool.window.epoch, pool.window.number, pool.number
 
 
-def _read(work: Work, pool: Pool, stop: threading.Event) -> deque[Round]:
+def _read(work: Work, stop: threading.Event, pool: Pool) -> deque[Round]:
     if stop.is_set():
         raise Stopped
     return deque(work.of_pool(pool))

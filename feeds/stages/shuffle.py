@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from feeds.columns.base import Permutation
 from feeds.columns.compiled import kernels_for
 from feeds.columns.rows import Rows, permute_rows
-from feeds.columns.scattering import permute_as_they_come
+from feeds.columns.scattering import first_after_permuting, permute_as_they_come
 from feeds.core.errors import RecipeError
 from feeds.core.schema import Schema
 from feeds.order.seeds import Purpose, bits, permutation
@@ -56,6 +56,9 @@ class Shuffle(NativeStage):
             yield shuffled.pop()  # so that nothing here holds the rows
 
     def _shuffled(self, pieces: Iterator[Rows], context: Context) -> list[Rows]:
+        if context.first_rows is not None:
+            order = self._order(context.rows, context)
+            return [first_after_permuting(pieces, order, context.first_rows)]
         if context.rows:
             parts = permute_as_they_come(pieces, self._order(context.rows, context))
             if isinstance(parts, Rows):

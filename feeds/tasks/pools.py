@@ -14,6 +14,7 @@ from feeds.formats.source import Reader
 from feeds.order.arrays import Array
 from feeds.order.cursor import Standing
 from feeds.order.layout import Layout
+from feeds.order.merging import round_bounds
 from feeds.order.mixing import Turns
 from feeds.stages.base import Calls, Context
 from feeds.stages.take import Take
@@ -68,6 +69,12 @@ class Pool:
     number: int
     read: Reader
     rows: int = 0  # that it yields, if known
+    opening: int = 0  # if not 0, such a part of its shuffled rows comes first, from another task
+    is_opening: bool = False  # whether this is that task
+
+    @property
+    def opening_rows(self) -> int:
+        return int(round_bounds(self.rows, self.opening)[1]) if self.opening else 0
 
 
 @dataclass(frozen=True)
@@ -95,14 +102,15 @@ class PoolStages:
                 calls=Calls.of(self.layout),
                 tally=tally,
                 quota=quota,
-                rows=pool.rows if self._shuffles_what_is_read else 0,
+                rows=pool.rows if self.shuffles_what_is_read else 0,
+                first_rows=pool.opening_rows if pool.is_opening else None,
             )
             yield self.chain.run(pieces, context)
             if quota and not all(quota.values()):
                 return
 
     @property
-    def _shuffles_what_is_read(self) -> bool:
+    def shuffles_what_is_read(self) -> bool:
         changes = [stage.rows for stage in self.chain.stages if stage.rows != "same"]
         is_first = changes[:1] == ["shuffled"] and changes.count("shuffled") == 1
         return is_first and not self.layout.section_rows

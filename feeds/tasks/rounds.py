@@ -191,7 +191,7 @@ def merged(parts: Sequence[Round]) -> Round:
     header = replace(
         first,
         key=first.key._replace(offset=before),
-        next_key=first.next_key if first.is_last else first.key._replace(offset=after),
+        next_key=first.next_key if first.ends_window else first.key._replace(offset=after),
         rows=after - before,
         check=checksum([header.check for header in headers]),
         pools=pools,

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -110,9 +110,8 @@ class Work:
         seating = ALONE if self.slice_stages else self.seating
         if window.pools > 1:
             rows = concat_rows(list(pieces) or [NO_ROWS])
-            yield from _cut_to_merge(
-                rows, header, tally, self.rounds, seating.stripes(window.pools)
-            )
+            stripes = seating.stripes(window.pools)
+            yield from _cut_to_merge(pool, rows, header, tally, self.rounds, stripes)
         elif self.slice_stages:
             yield from rounds_of((Piece(rows) for rows in pieces), header, tally, seating)
         else:
@@ -232,17 +231,24 @@ def _after(pieces: Iterator[Rows], skipped: int) -> Iterator[Rows]:
 
 
 def _cut_to_merge(
-    rows: Rows, header: Header, tally: Tally, rounds: int, stripes: int
+    pool: Pool, rows: Rows, header: Header, tally: Tally, rounds: int, stripes: int
 ) -> Iterator[Round]:
-    bounds = round_bounds(len(rows), rounds).tolist()
-    for number in range(rounds):
-        start, stop = bounds[number : number + 2]
+    if pool.is_opening:
+        count, bounds, header = pool.rows, [0, len(rows)], replace(header, next_key=header.key)
+    else:
+        count, bounds = (
+            len(rows),
+            [pool.opening_rows, *round_bounds(len(rows), rounds)[1:].tolist()],
+        )
+        if pool.opening:  # which has counted them
+            tally.dropped.clear()
+    for number, (start, stop) in enumerate(pairwise(bounds), 2):
         blocks = [rows.take(slice(start + n, stop, stripes)).compact() for n in range(stripes)]
         own = replace(
             header,
-            next_key=header.next_key if number + 1 == rounds else header.key,
-            is_last=number + 1 == rounds,
-            pools=np.array([[len(rows), start, stop]]),
+            next_key=header.next_key if number == len(bounds) else header.key,
+            is_last=number == len(bounds),
+            pools=np.array([[count, start, stop]]),
             blocks=stripes,
             nbytes=sum(block.nbytes for block in blocks),
             expanded_bytes=sum(block.expanded_bytes for block in blocks),

@@ -22,6 +22,7 @@ from feeds.formats.parquet.snapshot import BAD, Snapshot, load_snapshot
 from feeds.formats.parquet.spelling import spelled, spelled_in_version_1
 from feeds.formats.source import ListedSource, Manifest, Reader, Span
 from feeds.storage.base import revision_of
+from feeds.storage.places import is_url
 from feeds.storage.stores import Stores
 
 
@@ -31,6 +32,7 @@ class ParquetSource(ListedSource):
         self._catalog, self._newer_files = self._open(paths)
         self.schema = chosen_schema(self._catalog.columns, options.columns, options.call)
         self.manifest = _manifest(self._catalog)
+        self.is_quick_to_read = not any(is_url(entry.file.path) for entry in self._catalog.files)
         shown = repr(paths[0]) if len(paths) == 1 else f"[{paths[0]!r} and {len(paths) - 1:,} more]"
         choices = [] if options.filter is None else [f"filter={spelled(options.filter)}"]
         if kinds := {key: type_name(kind) for key, kind in sorted(options.partition_types.items())}:

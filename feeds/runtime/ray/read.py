@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from feeds.core.errors import FeedError
+from feeds.planner.opening import with_opening
 from feeds.planner.plan import Plan
 from feeds.planner.runner import Needs
 from feeds.runtime.ray import cluster
@@ -115,9 +116,8 @@ class Read:
         return task
 
     def _own_windows(self) -> Iterator[list[Pool]]:
-        return self._plan.windows_from(
-            self.origin, lambda k: self.form.dealer_of(k) == self._dealer
-        )
+        own = self._plan.windows_from(self.origin, lambda k: self.form.dealer_of(k) == self._dealer)
+        return with_opening(own, self._plan, self._work)
 
     async def _submit_pools(self) -> None:
         windows, submitted, epoch = self._own_windows(), 0, self.origin.epoch
@@ -173,18 +173,19 @@ class Read:
     async def _pool_rounds(self) -> AsyncIterator[Round]:
         started = None
         while True:
-            started, began = await self._next_window(started), time.monotonic()
+            started = await self._next_window(started)
+            began, nbytes = time.monotonic(), 0
             for number in range(2**62):
                 self._make_way(started, number / self._work.rounds)
                 one = await self._next_round(self.runs[0], started.tickets)
-                is_last = one.header.is_last
+                is_last, nbytes = one.header.is_last, nbytes + one.header.nbytes
                 yield one
                 del one  # or it would stay in the store until the next window is whole
                 if is_last:
                     break
             for ticket in started.tickets:
                 self.runs[0].finish(ticket)
-            if is_worth_hurrying(self._plan.window_bytes, time.monotonic() - began):
+            if is_worth_hurrying(nbytes, time.monotonic() - began):
                 asyncio.get_running_loop().run_in_executor(None, hurry_deletion)
 
     async def _submit_slices(self) -> None:
