@@ -4,9 +4,11 @@ import contextlib
 from functools import cache
 from typing import Any
 
+from feeds.core.lazy import without_collections
+
 MIN_ROWS = 100_000  # fewer stay in the CPU's cache, where numpy does as well
 MAX_ROWS = 2**31 - 1
-ROWS_BEFORE_COMPILING = 10_000_000  # counted for each wide column; such a job is likely to go on
+ROWS_BEFORE_COMPILING = 4_000_000  # counted for each wide column; such a job is likely to go on
 MIN_BYTES = 1 << 20
 BYTES_BEFORE_COMPILING = 1 << 30
 
@@ -41,7 +43,7 @@ def _usable() -> Any:
 @cache
 def _loaded() -> Any:
     # numba is an extra, and fails in many ways beside a numpy that it does not know.
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), without_collections():
         from feeds.columns import kernels
 
         return kernels

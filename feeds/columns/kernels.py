@@ -8,6 +8,7 @@ import numba
 import numpy as np
 
 from feeds.columns.intrinsics import copy, fence, fetch, kernel, pointer, stream
+from feeds.core.lazy import without_collections
 from feeds.order.arrays import Array
 from feeds.order.merging import Merge
 
@@ -93,7 +94,8 @@ def _compiles(loop: Any, *arguments: object) -> bool:
     global can_compile
     if (known := (loop, *map(_kind, arguments))) not in _compiled:
         try:
-            loop.compile(tuple(map(numba.typeof, arguments)))
+            with without_collections():
+                loop.compile(tuple(map(numba.typeof, arguments)))
             _compiled.add(known)
         except Exception:
             can_compile = False
