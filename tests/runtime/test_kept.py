@@ -1,5 +1,7 @@
 import numpy as np
 
+from feeds.core.errors import DataError
+from feeds.core.tally import Tally
 from feeds.order.dealing import Seating
 from feeds.runtime.ray.kept import Kept, KeptRounds
 from feeds.tasks.rounds import Header, Key, Round
@@ -63,3 +65,19 @@ def test_late_news_from_a_relay_only_moves_a_loader_on_within_its_reading():
     assert kept.places == {0: (key(0), key(5)), 1: (key(0), key(2))}
     kept.move_on(1, key(0), key(4))
     assert kept.places[1] == (key(0), key(4))
+
+
+def test_an_empty_round_gives_its_place_and_its_tally_to_the_next():
+    kept = KeptRounds(key(0))
+    kept.put(Round(Header(key=key(0), next_key=key(0), tally=Tally(bytes_read=5)), []))
+    assert kept.is_behind
+    kept.put(Round(Header(key=key(0), next_key=key(1), rows=3, tally=Tally(bytes_read=2)), []))
+    header = kept.rounds[key(0)].round.header
+    assert (header.rows, header.tally.bytes_read) == (3, 7)
+
+
+def test_an_error_stands_where_the_ranks_will_ask():
+    kept, inside = KeptRounds(key(0)), Key(0, 0, offset=40)
+    kept.put(Round(Header(key=key(0), next_key=inside, rows=40), []))
+    kept.put(Round(Header(key=key(0), next_key=key(0), error=DataError("cut")), []))
+    assert [bool(kept.rounds[one].round.header.error) for one in (key(0), inside)] == [False, True]
