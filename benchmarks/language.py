@@ -146,7 +146,8 @@ def text_cases(folder: Path, scale: float) -> Iterator[Case]:
 def text_case(
     title: str, folder: Path, scale: float, rare_share: float = 0, *, is_whole: bool = False
 ) -> Case:
-    texts = write_texts(path := folder / f"{title[-5:]}.parquet", int(TEXTS * scale), rare_share)
+    path = folder / f"texts-{rare_share:g}-{is_whole}.parquet"
+    texts = write_texts(path, int(TEXTS * scale), rare_share)
     tokenizer = trained_tokenizer(texts)
     tokenizer.normalizer = tokenizers.normalizers.Strip() if is_whole else None
     peers: dict[str, Contestant] = {

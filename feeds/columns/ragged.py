@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from feeds.columns.base import Column, Dense, Index
 from feeds.columns.joining import concat
+from feeds.columns.text import binary_array
 from feeds.core.schema import Field
 from feeds.core.warning import warn
 from feeds.order.arrays import Array, offsets_of, ranges
@@ -133,8 +134,7 @@ def _picked_few(items: Array, offsets: Array, picks: Array) -> Array:
 def _take_binary(items: Array, byte_offsets: Array, picks: Array) -> Array:
     if not len(picks):
         return items[:0]
-    buffers = [None, pa.py_buffer(byte_offsets), pa.py_buffer(items.reshape(-1).view(np.uint8))]
-    lists = pa.Array.from_buffers(pa.large_binary(), len(byte_offsets) - 1, buffers)
+    lists = binary_array(items.reshape(-1).view(np.uint8), byte_offsets)
     numbers = [None, pa.py_buffer(np.ascontiguousarray(picks, np.int64))]  # pa.array loads pandas
     taken = lists.take(pa.Array.from_buffers(pa.int64(), len(picks), numbers))
     _, ends, data = taken.buffers()

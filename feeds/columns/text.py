@@ -65,3 +65,9 @@ def text_buffers(values: pa.Array) -> tuple[Array, Array]:
     _, offsets, data = values.buffers()
     ends = np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset)
     return np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]], ends - ends[0]
+
+
+def binary_array(data: Array | bytes | memoryview, bounds: Array) -> pa.Array:
+    """Value i is the bytes of `data` from `bounds[i]` to `bounds[i + 1]`. Nothing is copied."""
+    buffers = [None, pa.py_buffer(bounds.astype(np.int64, copy=False)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)

@@ -21,7 +21,7 @@ def lazy_names(package: str, homes: Mapping[str, str]) -> Callable[[str], Any]:
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Around large imports and compiling, of whose time the garbage collector would take a fifth."""
+    """Around imports and compiling, of whose time the garbage collector would take a fifth."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

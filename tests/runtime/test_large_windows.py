@@ -53,7 +53,7 @@ def test_an_error_that_the_opening_does_not_meet_comes_after_it(tmp_path):
     counts = []
     for is_local in (True, False):
         with feed.shuffle().batch(100).loader(local=is_local) as loader:
-            with pytest.raises(feeds.DataError, match="'id'.* null"):
+            with pytest.raises(feeds.DataError, match=r"'id'.* null"):
                 list(loader)
             counts.append(loader.stats()["steps"])
     assert counts == [9, 9]

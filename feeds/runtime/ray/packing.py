@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 from ray import cloudpickle
 
+from feeds.columns.text import binary_array
+
 MIN_SHARED_BYTES = 32 << 10
 
 
@@ -33,8 +35,7 @@ def unpack(block: pa.Table) -> Any:
 
 
 def _one_cell(data: bytes | memoryview) -> pa.Array:
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
-    return pa.Array.from_buffers(pa.large_binary(), 1, [None, offsets, pa.py_buffer(data)])
+    return binary_array(data, np.array([0, len(data)]))
 
 
 def _cell(column: pa.Array) -> memoryview:

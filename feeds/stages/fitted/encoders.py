@@ -15,9 +15,10 @@ import pyarrow as pa
 
 from feeds.core.errors import DataError, RecipeError
 from feeds.order.arrays import Array
-from feeds.stages.fitted.by_word import Encode, quickest
+from feeds.stages.fitted.by_word import Encode
 from feeds.stages.fitted.saving import digest
 from feeds.stages.fitted.vocab import Vocab
+from feeds.stages.fitted.word_rules import quickest
 
 # For tokenizers whose template adds no such token.
 START_NAMES = ("<s>", "<bos>", "[BOS]", "[CLS]", "<|begin_of_text|>", "<|endoftext|>")

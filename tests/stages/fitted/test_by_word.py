@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feeds.stages.fitted import by_word
+from feeds.stages.fitted import by_word, word_rules
 from feeds.stages.fitted.encoders import encoder_of
 from tests.hub import CHAT_MODEL, downloaded
 
@@ -149,7 +149,7 @@ def counting(tokenizer):
         asked.extend(some.to_pylist())
         return whole(some)
 
-    return asked, by_word.quickest(encode, tokenizer)
+    return asked, word_rules.quickest(encode, tokenizer)
 
 
 def test_a_word_is_tokenized_once():
