@@ -9,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 CACHE_LINE = 64
+TILE = 8  # rows and columns that `transpose_tile` moves
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 kernel: _Decorator = numba.njit(nogil=True)
@@ -48,6 +49,35 @@ def copy(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
         return context.get_dummy_value()
 
     return numba.types.void(numba.intp, numba.intp, numba.intp), emit
+
+
+@_intrinsic
+def transpose_tile(typing: Any, block: Any, row: Any, column: Any, layers: Any, skip: Any) -> Any:
+    """`block[row + r, column + c]` gets cell `skip + r` of the layer at `layers[column + c]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        index, cell = ir.IntType(64), context.get_value_type(block.dtype)
+        vector = ir.VectorType(cell, TILE).as_pointer()
+        target = context.make_array(block)(context, builder, arguments[0])
+        addresses = context.make_array(layers)(context, builder, arguments[3]).data
+        row, column, skip = arguments[1], arguments[2], arguments[4]
+        lines = []
+        for c in range(TILE):
+            address = builder.load(builder.gep(addresses, [builder.add(column, index(c))]))
+            first = builder.gep(builder.inttoptr(address, cell.as_pointer()), [skip])
+            lines.append(builder.load(builder.bitcast(first, vector), align=1))
+        zipped = [n // 2 + TILE * (n % 2) for n in range(2 * TILE)]
+        halves = [ir.VectorType(ir.IntType(32), TILE)(zipped[n : n + TILE]) for n in (0, TILE)]
+        for _ in range(TILE.bit_length() - 1):  # so many riffles make a transpose
+            pairs = zip(lines[: TILE // 2], lines[TILE // 2 :], strict=True)
+            lines = [builder.shuffle_vector(a, b, half) for a, b in pairs for half in halves]
+        width = builder.extract_value(target.shape, 1)
+        for r, line in enumerate(lines):
+            place = builder.add(builder.mul(builder.add(row, index(r)), width), column)
+            builder.store(line, builder.bitcast(builder.gep(target.data, [place]), vector), align=1)
+        return context.get_dummy_value()
+
+    return numba.types.void(block, numba.intp, numba.intp, layers, numba.intp), emit
 
 
 @_intrinsic

@@ -7,7 +7,17 @@ from typing import Any
 import numba
 import numpy as np
 
-from feeds.columns.intrinsics import copy, fence, fetch, kernel, pointer, stream
+from feeds.columns.intrinsics import (
+    CACHE_LINE,
+    TILE,
+    copy,
+    fence,
+    fetch,
+    kernel,
+    pointer,
+    stream,
+    transpose_tile,
+)
 from feeds.core.lazy import without_collections
 from feeds.order.arrays import Array
 from feeds.order.merging import Merge
@@ -16,6 +26,7 @@ BLOCK_BYTES = 16 << 10  # half of a first-level cache
 MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 32, 128
 RUNS_AHEAD = 2  # whose cells are fetched meanwhile
 NARROW_ROWS_AHEAD = 24
+DRAWS_AT_ONCE = 1 << 14
 
 can_compile = not numba.config.DISABLE_JIT  # until it has failed
 _compiled: set[tuple[object, ...]] = set()
@@ -27,7 +38,8 @@ def permutation(count: int, bits: np.random.PCG64) -> Array:
     if not _compiles(_swap_down, order, 0, 0, np.empty(0, "<u4")):
         return np.random.RandomState(bits).permutation(count)
     while last > 0:
-        draws = bits.random_raw(last).astype("<u8", copy=False).view("<u4")  # low halves first
+        raw = bits.random_raw(min(last, DRAWS_AT_ONCE))
+        draws = raw.astype("<u8", copy=False).view("<u4")  # low halves first
         last = _swap_down(order, last, (1 << last.bit_length()) - 1, draws)
     return order.astype(np.int64)
 
@@ -37,9 +49,13 @@ def scatter_layers(out: Array, destinations: Array, layers: Sequence[Array]) -> 
     addresses = np.array([layer.ctypes.data for layer in layers], np.int64)
     bits = out.view(f"u{out.itemsize}")
     rows = min(max(BLOCK_BYTES // (len(layers) * out.itemsize), MIN_BLOCK_ROWS), MAX_BLOCK_ROWS)
-    block = np.empty((rows, len(layers)), bits.dtype)
-    if not _runs(_scatter, bits, destinations, addresses, block):
-        out[destinations] = np.stack(layers, -1)
+    block = np.empty((rows - rows % TILE, max(len(layers), TILE)), bits.dtype)
+    addresses = np.resize(addresses, block.shape[1])  # a tile's spare columns repeat the first
+    done = len(destinations) - len(destinations) % TILE
+    if not _runs(_scatter, bits, destinations[:done], addresses, block):
+        done = 0
+    if done < len(destinations):
+        out[destinations[done:]] = np.stack([layer[done:] for layer in layers], -1)
 
 
 def scatter_rows(out: Array, destinations: Array, values: Array) -> bool:
@@ -111,42 +127,46 @@ def _kind(argument: object) -> object:
 
 @kernel
 def _swap_down(order: Array, last: int, mask: int, draws: Array) -> int:
-    """Fisher and Yates until the draws run out. A refused draw swaps in place, to save a branch."""
+    """Fisher and Yates until the draws run out. It first moves those that it takes to the front."""
+    first = last
     for draw in draws:
-        other = min(draw & mask, last + 1)
-        is_taken = other <= last
-        other = min(other, last)
-        here, there = numba.uintp(last), numba.uintp(other)
-        order[here], order[there] = order[there], order[here]
-        last -= is_taken
+        other = draw & mask
+        draws[numba.uintp(first - last)] = other
+        last -= other <= last  # a branch here would often be guessed wrong
         if last <= mask >> 1:
             mask >>= 1
             if not last:
                 break
+    for turn in range(first - last):
+        here, there = numba.uintp(first - turn), numba.uintp(draws[numba.uintp(turn)])
+        order[here], order[there] = order[there], order[here]
     return last
 
 
 @kernel
 def _scatter(out: Any, destinations: Array, addresses: Array, block: Any) -> None:
-    """Interleaves a block of rows, layer by layer, while the places that they go to are fetched.
+    """Interleaves a block of rows, tile by tile, while the places that they go to are fetched.
 
     Row by row, it would read from all layers at once, and they would evict each other.
     """
     first, width, item = out.ctypes.data, out.strides[0], out.itemsize
+    bands = -(-len(addresses) // TILE)
+    each = -(-TILE // bands)  # places are fetched with a tile
     for start in range(0, len(destinations), len(block)):
         places, fetched = destinations[start : start + len(block)], 0
-        for number, address in enumerate(addresses):
-            due = (number + 1) * len(places) // len(addresses)
-            for row in range(fetched, due):
-                fetch(first + places[row] * width, width)
-            fetched = due
-            fetch(address + (start + len(block)) * item, len(block) * item)
-            cells = numba.carray(pointer(address + start * item), len(places), out.dtype)
-            for row in range(len(places)):
-                at = numba.uintp(row)  # a signed index is tested for counting from the end
-                block[at, numba.uintp(number)] = cells[at]
+        for band in range(bands):
+            column = min(band * TILE, len(addresses) - TILE)
+            for row in range(0, len(places), TILE):
+                due = min(fetched + each, len(places))
+                for early in range(fetched, due):
+                    fetch(first + places[numba.uintp(early)] * width, width)
+                fetched = due
+                ahead = (start + len(block) + row) * item
+                for layer in range(0 if row * item % CACHE_LINE else TILE):
+                    fetch(addresses[numba.uintp(column + layer)] + ahead, 1)
+                transpose_tile(block, row, column, addresses, start + row)
         for row, place in enumerate(places):
-            copy(first + place * width, block.ctypes.data + row * width, width)
+            copy(first + place * width, block.ctypes.data + row * block.strides[0], width)
 
 
 @kernel
