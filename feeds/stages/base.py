@@ -113,7 +113,7 @@ class Context:
     calls: Calls
     tally: Tally
     quota: dict[int, int]  # the rows that may still pass each `take`, by its ordinal
-    rows: int = 0  # that will reach a shuffle, where the manifest tells. It only saves time.
+    rows: int = 0  # that will reach a shuffle, where the manifest tells
     first_rows: int | None = None  # of those, once shuffled, if no others are wanted
 
 

@@ -81,3 +81,9 @@ def test_an_error_stands_where_the_ranks_will_ask():
     kept.put(Round(Header(key=key(0), next_key=inside, rows=40), []))
     kept.put(Round(Header(key=key(0), next_key=key(0), error=DataError("cut")), []))
     assert [bool(kept.rounds[one].round.header.error) for one in (key(0), inside)] == [False, True]
+
+
+def test_an_error_after_another_dealers_window_keeps_its_key():
+    kept = holding(1)
+    kept.put(Round(Header(key=key(2), next_key=key(2), error=DataError("cut")), []))
+    assert held(kept) == [0, 2]

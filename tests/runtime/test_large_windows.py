@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 import pytest
+import ray
 
 import feeds
-from tests.reading import local_ranks, steps, write_parts
+from tests.reading import batches, local_ranks, steps, write_parts
 from tests.runtime.watching import MB
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
@@ -57,6 +59,38 @@ def test_an_error_that_the_opening_does_not_meet_comes_after_it(tmp_path):
                 list(loader)
             counts.append(loader.stats()["steps"])
     assert counts == [9, 9]
+
+
+@pytest.mark.slow
+def test_several_dealers_give_an_opening_and_a_later_windows_error(tmp_path):
+    ids = np.arange(16_000).reshape(16, -1)
+    nulls = [pa.array(own, mask=own == 5) for own in ids]
+    feed = said_to_be_large(tmp_path, id=nulls).shuffle(seed=0, window=8000)
+
+    def until_error(loaders):
+        seen = []
+        with pytest.raises(feeds.DataError, match="null"):
+            seen.extend([one["id"].tolist() for one in step] for step in zip(*loaders, strict=True))
+        for loader in loaders:
+            loader.close()
+        return seen
+
+    feed = feed.batch(global_size=100)
+    expected = until_error(local_ranks(feed, 5, ranks_per_node=1))
+    assert len(expected) == 79  # the first window's
+    assert until_error(feed.shards(5, ranks_per_node=1)) == expected
+
+
+@pytest.mark.slow
+def test_a_dealer_may_die_during_the_opening(tmp_path):
+    feed = said_to_be_large(tmp_path, id=list(np.arange(16_000).reshape(8, -1)))
+    feed = feed.shuffle().batch(100)
+    with feed.loader(prefetch=0, pools_ahead=1) as loader:
+        loader.skip(2)
+        seen = batches(islice(loader, 1))
+        ray.kill(loader._running.server.links[0].dealer)
+        seen += batches(loader)
+    assert seen == batches(feed.loader(local=True))[2:]
 
 
 @pytest.mark.slow

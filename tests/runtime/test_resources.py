@@ -108,6 +108,7 @@ def test_on_one_cpu_a_paused_feed_piles_nothing_up_and_lets_others_run(tmp_path)
             seen += batch["id"].tolist()
             # Not the bytes used: those include released blocks, which Ray deletes when it likes.
             most = max(most, store().object_store_bytes_primary_copy)
+        most = max(most, unreclaimable_bytes())  # with those that only the rank holds
         training.close()
         stopped.close()
     assert len(set(seen)) == 10_000
@@ -141,7 +142,8 @@ def test_a_jump_leaves_nothing_of_the_earlier_read_in_the_store(is_sliced):
         return {"x": np.zeros((len(columns["id"]), 1000), np.uint8)}
 
     def held():
-        return until_still(lambda: store().object_store_bytes_primary_copy // MB)
+        until_still(lambda: store().object_store_bytes_primary_copy // MB)
+        return unreclaimable_bytes() // MB
 
     feed = ids(40_000).map(widen).shuffle()
     feed = feed.map(lambda columns: {"x": columns["x"][:, :1]}) if is_sliced else feed
@@ -178,10 +180,10 @@ def test_an_epochs_rounds_leave_the_store_while_the_next_window_is_awaited(tmp_p
         return {"x": np.zeros((len(columns["id"]), 2000), np.uint8)}
 
     def held():
-        return store().object_store_bytes_primary_copy // MB
+        return unreclaimable_bytes() // MB
 
     path = write_parts(tmp_path / "data", id=np.arange(32_000).reshape(32, -1).tolist())
-    before = until_still(held)
+    before = held()
     with feeds.read_parquet(path).random_map(widen).shuffle().batch(100).loader() as loader:
         assert loader._layout.pools > 1
         assert sum(1 for _ in loader) == 320

@@ -85,7 +85,8 @@ class KeptRounds:
         if header.error or header.next_key != header.key:
             header.tally.add(self._carried.drain())
             # A pool that fails cannot tell how many of the window's rows came before.
-            self._last, self._next = self._next if header.error else header.key, header.next_key
+            is_late = header.error and header.key[:2] == self._next[:2]
+            self._last, self._next = self._next if is_late else header.key, header.next_key
             self.rounds[self._last] = Kept(one)
 
     def tidy(self, awaited: Collection[int], most_bytes: int, spare: int) -> None:
