@@ -25,6 +25,7 @@ from feeds.order.merging import Merge
 BLOCK_BYTES = 16 << 10  # half of a first-level cache
 MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 32, 128
 RUNS_AHEAD = 2  # whose cells are fetched meanwhile
+PAGES_AHEAD = 8  # runs whose ends are touched, since the object store's pages are small
 NARROW_ROWS_AHEAD = 24
 DRAWS_AT_ONCE = 1 << 14
 
@@ -200,9 +201,13 @@ def _write_runs(
 ) -> None:
     for row, size in enumerate(sizes):
         ahead, first = min(row + RUNS_AHEAD, len(sizes) - 1), out + row * width
+        far = min(row + PAGES_AHEAD, len(sizes) - 1)
+        fetch(addresses[far], 1)
+        fetch(addresses[far] + sizes[far] - 1, 1)
         own, rest = (first + width - size, first) if pads_left else (first, first + size)
         stream(own, addresses[row], size, addresses[ahead])
-        stream(rest, padding, width - size, padding)
+        if size < width:
+            stream(rest, padding, width - size, padding)
     fence()
 
 

@@ -14,7 +14,8 @@ CLUSTER_BYTES = 1 << 40  # such data gets twice those, as every rank asks its de
 MIN_CHUNKS = 4
 
 POOL_BYTES = 64 << 20
-POOL_ROWS = 500_000
+POOL_ROWS = 1_000_000  # a task with fewer narrow ones is mostly Ray's overhead
+LONE_POOL_ROWS = 500_000  # where a window is one pool
 SPLIT_BYTES = 32 << 20
 MAX_POOL_BYTES = 512 << 20
 FEW_POOLS = 8  # past these, quick pools double in size, as a task costs Ray tens of milliseconds
@@ -97,7 +98,7 @@ class Sizes:
         return math.ceil(amount * (self.share or 1))
 
     def one_pool(self) -> int:
-        return max(min(POOL_BYTES // self.row_bytes, POOL_ROWS), 1)
+        return max(min(POOL_BYTES // self.row_bytes, LONE_POOL_ROWS), 1)
 
     def has_huge_chunk(self) -> bool:
         return int(self.nbytes.max(initial=0)) > HUGE_CHUNK_BYTES

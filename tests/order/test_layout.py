@@ -41,7 +41,7 @@ def window_of(chunks, nbytes, window=None, before=lambda feed: feed):
         (1024, 2 * MB, None, ({256}, 8)),
         (20, 2 * MB, None, ({20}, 2)),  # an epoch's only window is read on two cores
         (10, 2 * MB, None, ({10}, 1)),
-        (4096, 32 << 10, None, ({2048}, 6)),  # at least 64 MiB, in pools of up to 500,000 rows
+        (4096, 32 << 10, None, ({2048}, 4)),  # at least 64 MiB, in pools of up to a million rows
         (512, 16 * MB, None, ({128}, 16)),  # at most 2 GiB, and pools past the eighth double
         (131_072, 16 * MB, None, ({256}, 8)),  # 2 TiB have larger windows and pools
         (24, 200 * MB, None, ({8}, 8)),
