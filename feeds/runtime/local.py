@@ -71,12 +71,14 @@ class _Read:
         self._readers = ThreadPoolExecutor(threads, "feeds-read") if reads_ahead else None
         self._started: dict[tuple[int, int, int], Future[deque[Round]]] = {}
         self._seconds_a_row = TASK_SECONDS
-        self._sparing = Sparing()
+        self._sparing, self._first_epoch = Sparing(), 0
         self._windows: Iterator[list[Pool]] | None = None
 
     def of_window(self, key: Key) -> Iterator[Round]:
         plan, work = self._plan, self._work
-        self._windows = self._windows or with_opening(plan.windows_from(key), plan, work)
+        if self._windows is None:
+            self._windows = with_opening(plan.windows_from(key), plan, work)
+            self._first_epoch = key.epoch
         if (pools := next(self._windows))[0].is_opening:
             run = self._readers.map if self._readers else map
             yield from merged_rounds(
@@ -104,11 +106,12 @@ class _Read:
             yield from self._work.rounds_here(pools)
             return
         following = cache(partial(self._plan.window, *pools[0].window.next_key[:2]))
-        ends_epoch = pools[0].window.next_key.window == 0
+        window = pools[0].window
+        is_spared = window.ends_epoch and window.epoch == self._first_epoch
 
         def make_way(done: int) -> None:
-            """The next window takes the place of the rounds that have gone."""
-            if not (ends_epoch and self._sparing.lasts()):
+            """The next window is read as this one goes. A pool's rounds share its memory."""
+            if not (is_spared and self._sparing.lasts()):
                 gone = len(following()) * done // (self._work.rounds - 1)
                 self._start(following()[: gone + READERS])
 
