@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,7 +16,7 @@ from feeds.core.tally import Tally
 from feeds.core.warning import warn
 from feeds.order.dealing import Seating
 from feeds.order.layout import Layout
-from feeds.planner.opening import with_opening
+from feeds.planner.opening import SHARE, with_opening
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE
 from feeds.runtime.server import Delivery, Server, Stopped
@@ -27,6 +28,9 @@ from feeds.tasks.work import Work, merged_rounds
 
 READERS = 2  # threads; decoding and shuffling leave the GIL
 TASK_SECONDS = 0.05  # of slices in one round
+# A pool's rounds share its memory, so reading a window ahead takes that of two. A loop that gets
+# through rows this quickly would gain little by it.
+QUICK_BYTES_PER_S = 1 << 30
 
 
 class LocalServer(Server):
@@ -41,6 +45,9 @@ class LocalServer(Server):
     def reading(self, layout: Layout, stop: threading.Event) -> Callable[[Key], Round]:
         plan, delivery = self._plan(layout), self._delivery
         work = plan.work(delivery.seating, expand_late=delivery.options.expand_late)
+        if delivery.seating.ranks == 1 and 1 < work.rounds < SHARE and not work.slice_stages:
+            # The loader asks for the next window as it begins the last round, which is then short.
+            work = replace(work, rounds=SHARE - 1)
         read = _Read(plan, work, stop, self._reads_ahead)
         rounds: Iterator[Round] | None = None
 
@@ -66,8 +73,8 @@ class _Read:
     def __init__(self, plan: Plan, work: Work, stop: threading.Event, reads_ahead: bool) -> None:
         self._plan, self._work, self._stop = plan, work, stop
         # A user's function need not be safe to call from two threads.
-        self._has_function = any(stage.function for stage in plan.recipe.stages[: plan.border])
-        threads = 1 if self._has_function else READERS
+        has_function = any(stage.function for stage in plan.recipe.stages[: plan.border])
+        threads = 1 if has_function else READERS
         self._readers = ThreadPoolExecutor(threads, "feeds-read") if reads_ahead else None
         self._started: dict[tuple[int, int, int], Future[deque[Round]]] = {}
         self._seconds_a_row = TASK_SECONDS
@@ -110,23 +117,22 @@ class _Read:
         is_spared = window.ends_epoch and window.epoch == self._first_epoch
 
         def make_way(done: int) -> None:
-            """The next window is read as this one goes. A pool's rounds share its memory."""
-            if not (is_spared and self._sparing.lasts()):
+            """The next window is read as this one goes."""
+            is_quick = time.monotonic() - began < self._plan.window_bytes / QUICK_BYTES_PER_S
+            if not (is_quick or (is_spared and self._sparing.lasts())):
                 gone = len(following()) * done // (self._work.rounds - 1)
                 self._start(following()[: gone + READERS])
 
         self._start(pools)
-        # A loader itself fetches a window of one round ahead, and planning may call a function.
-        if self._work.rounds > 1 and not self._has_function:
-            with contextlib.suppress(FeedError):  # it is due only once that window is
-                make_way(0)
         read = [self._started.pop(_name(pool)).result() for pool in pools]
+        began = time.monotonic()
         for done, one in enumerate(merged_rounds([_drained(rounds) for rounds in read]), 1):
             self._sparing.note_round()
             yield one
             del one
             if done < self._work.rounds:
-                make_way(done)
+                with contextlib.suppress(FeedError):  # it is due only once that window is
+                    make_way(done)
 
     def _start(self, pools: list[Pool]) -> None:
         assert self._readers
