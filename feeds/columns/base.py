@@ -30,18 +30,6 @@ class Permutation:
         return inverse
 
 
-class LatePermutation(Permutation):
-    """Worked out by the thread that first needs it."""
-
-    def __init__(self, find: Callable[[], Array]) -> None:
-        vars(self)["_find"] = find
-
-    @once
-    def destinations(self) -> Array:
-        found: Array = vars(self)["_find"]()
-        return found
-
-
 class Runs(NamedTuple):
     """Row i is some neighbouring items of `cells`, from `starts[i]` on, and then any padding."""
 

@@ -25,6 +25,14 @@ def fetch(address: int, nbytes: int) -> None:
 
 
 @kernel
+def fetch_far(address: int, nbytes: int) -> None:
+    """The same, only as far as the second-level cache, which can wait for more lines at once."""
+    for offset in range(0, nbytes - 1, CACHE_LINE):
+        _prefetch_far(address + offset)
+    _prefetch_far(address + nbytes - 1)
+
+
+@kernel
 def stream(target: int, source: int, nbytes: int, following: int) -> None:
     """Copies past the CPU's caches, which would first read what it overwrites. End with `fence`.
 
@@ -109,14 +117,19 @@ def _stream_line(typing: Any, target: Any, source: Any) -> Any:
     return numba.types.void(numba.intp, numba.intp), emit
 
 
-@_intrinsic
-def _prefetch(typing: Any, address: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        flag = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
-        builder.call(prefetch, [pointer, flag(0), flag(3), flag(1)])  # read, keep close, data
-        return context.get_dummy_value()
+def _prefetching(closeness: int) -> Callable[..., Any]:
+    def prefetch(typing: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            flag = ir.IntType(32)
+            kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+            hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            pointer = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+            builder.call(hint, [pointer, flag(0), flag(closeness), flag(1)])  # to read, data
+            return context.get_dummy_value()
 
-    return numba.types.void(address), emit
+        return numba.types.void(address), emit
+
+    return _intrinsic(prefetch)
+
+
+_prefetch, _prefetch_far = _prefetching(3), _prefetching(2)

@@ -13,6 +13,7 @@ from feeds.columns.intrinsics import (
     copy,
     fence,
     fetch,
+    fetch_far,
     kernel,
     pointer,
     stream,
@@ -27,6 +28,7 @@ MIN_BLOCK_ROWS, MAX_BLOCK_ROWS = 32, 128
 RUNS_AHEAD = 2  # whose cells are fetched meanwhile
 PAGES_AHEAD = 8  # runs whose ends are touched, since the object store's pages are small
 NARROW_ROWS_AHEAD = 24
+PLACES_AHEAD = 48
 DRAWS_AT_ONCE = 1 << 14
 
 can_compile = not numba.config.DISABLE_JIT  # until it has failed
@@ -69,11 +71,18 @@ def scatter_rows(out: Array, destinations: Array, values: Array) -> bool:
     return _runs(_scatter_rows, words, destinations, values.ctypes.data)
 
 
-def row_addresses(parts: Sequence[Array], destinations: Array) -> Array | None:
-    """Where each row of contiguous arrays lies, once they are joined and moved there."""
-    out = np.empty(len(destinations), np.int64)
-    runs = np.array([(part.ctypes.data, len(part), part[:1].nbytes) for part in parts], np.int64)
-    return out if _runs(_place_addresses, out, destinations, runs) else None
+def follow(turns: Array, firsts: Array, step: int) -> Array | None:
+    """Each turn of part j gets the next of `firsts[j]`, `firsts[j] + step`, and so on."""
+    out = np.empty(len(turns), np.int64)
+    return out if _runs(_follow, out, turns, firsts.astype(np.int64), step) else None
+
+
+def merge_cells(out: Array, turns: Array, firsts: Array) -> bool:
+    """Each turn of part j gets its next number from address `firsts[j]` on.
+
+    False as for `scatter_rows`.
+    """
+    return _runs(_merge_cells, out.view(f"u{out.itemsize}"), turns, firsts.astype(np.int64))
 
 
 def write_runs(out: Array, addresses: Array, sizes: Array, padding: Array, pads_left: bool) -> bool:
@@ -91,13 +100,16 @@ def convert_rows(out: Array, addresses: Array, dtype: np.dtype) -> bool:
     return _runs(_convert_rows, out.ctypes.data, addresses, np.empty(0, dtype), block)
 
 
-def destinations(merge: Merge, firsts: Array, stops: Array) -> Array:
-    """`merge.destinations(firsts, stops)`."""
+def turns(merge: Merge, firsts: Array, stops: Array) -> Array:
+    """`merge.turns(firsts, stops)`."""
     low, rotations = merge.rotations_between(firsts, stops)
-    out = np.empty(int((stops - firsts).sum()) + 1, np.int64)  # the last takes the idle turns
-    arrays = (np.array(array, np.int64) for array in (merge.sizes, firsts, stops, rotations))
-    is_done = _runs(_take_turns, out, *arrays, low, merge.ticks.bit_length())
-    return out[:-1] if is_done else merge.destinations(firsts, stops)
+    sizes, shift = merge.sizes.astype(np.int64), merge.ticks.bit_length()
+    before, rests = np.divmod(2 * sizes * low + merge.ticks - 1, 1 << shift)
+    out = np.empty(len(rotations) * len(sizes) + 1, np.min_scalar_type(len(sizes)))
+    if not _runs(_take_turns, out, 2 * sizes, rests, rotations, shift):
+        return merge.turns(firsts, stops)
+    skipped = int(before.sum())
+    return out[int(firsts.sum()) - skipped : int(stops.sum()) - skipped]
 
 
 def _runs(loop: Any, *arguments: object) -> bool:
@@ -174,25 +186,28 @@ def _scatter(out: Any, destinations: Array, addresses: Array, block: Any) -> Non
 def _scatter_rows(out: Any, destinations: Array, address: int) -> None:
     count, width = len(destinations), out.shape[1]
     values = numba.carray(pointer(address), (count, width), out.dtype)
-    if width == 1:
-        for row, place in enumerate(destinations):
-            out[numba.uintp(place), 0] = values[numba.uintp(row), 0]
-        return
     first, nbytes = out.ctypes.data, out.strides[0]
     for row, place in enumerate(destinations):
-        fetch(first + destinations[min(row + NARROW_ROWS_AHEAD, count - 1)] * nbytes, nbytes)
-        for cell in range(width):
-            at = numba.uintp(cell)
-            out[numba.uintp(place), at] = values[numba.uintp(row), at]
+        ahead = destinations[numba.uintp(min(row + PLACES_AHEAD, count - 1))]
+        fetch_far(first + ahead * nbytes, nbytes)
+        if width == 1:
+            out[numba.uintp(place), 0] = values[numba.uintp(row), 0]
+        else:
+            copy(first + place * nbytes, address + row * nbytes, nbytes)
 
 
 @kernel
-def _place_addresses(out: Array, destinations: Array, runs: Array) -> None:
-    before = 0
-    for first, count, step in runs:
-        for row in range(count):
-            out[numba.uintp(destinations[numba.uintp(before + row)])] = first + row * step
-        before += count
+def _follow(out: Array, turns: Array, cursors: Array, step: int) -> None:
+    for row, part in enumerate(turns):
+        out[numba.uintp(row)] = cursors[part]
+        cursors[part] += step
+
+
+@kernel
+def _merge_cells(out: Any, turns: Array, cursors: Array) -> None:
+    for row, part in enumerate(turns):
+        out[numba.uintp(row)] = numba.carray(pointer(cursors[part]), 1, out.dtype)[0]
+        cursors[part] += out.itemsize
 
 
 @kernel
@@ -227,21 +242,12 @@ def _convert_rows(out: int, addresses: Array, like: Any, block: Any) -> None:
 
 
 @kernel
-def _take_turns(
-    out: Array, sizes: Array, firsts: Array, stops: Array, rotations: Array, low: int, shift: int
-) -> None:
-    """`shift` divides by twice the ticks, so this counts rows as `merging` does."""
-    pools, rounding, place = len(sizes), (1 << shift - 1) - 1, 0
-    before = np.empty(pools, np.int64)
-    total = 0
-    for pool in range(pools):
-        before[pool] = total - firsts[pool]
-        total += stops[pool] - firsts[pool]
-    for tick, rotation in enumerate(rotations):
+def _take_turns(out: Array, gains: Array, rests: Array, rotations: Array, shift: int) -> None:
+    """A pool has a row in each tick in which its rest overflows, as `merging` counts them."""
+    pools, mask, place = len(gains), (1 << shift) - 1, 0
+    for rotation in rotations:
         for turn in range(pools):
-            at = numba.uintp(turn - rotation + pools * (turn < rotation))
-            reached = 2 * sizes[at] * (low + tick) + rounding
-            row, following = reached >> shift, (reached + 2 * sizes[at]) >> shift
-            is_taken = (following > row) & (row >= firsts[at]) & (row < stops[at])
-            out[numba.uintp(total + is_taken * (before[at] + row - total))] = place
-            place += is_taken
+            pool = numba.uintp(turn - rotation + pools * (turn < rotation))
+            reached = rests[pool] + gains[pool]
+            rests[pool], out[numba.uintp(place)] = reached & mask, pool
+            place += reached >> shift

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from feeds.columns.base import Column, Dense, Device, Index, Permutation, scatter_rows
+from feeds.columns.base import Column, Dense, Device, Index, scatter_rows
 from feeds.columns.compiled import MIN_ROWS, kernels_for_batches
 from feeds.columns.derived import Derived
+from feeds.columns.interleaving import Interleaving
 from feeds.columns.memory import copy_of, empty
 from feeds.columns.pieces import Pieces
 from feeds.columns.rows import Rows, joined_rows, permute
@@ -20,12 +21,12 @@ from feeds.core.schema import Field, dtype_of, fixed_bytes
 from feeds.order.arrays import Array, offsets_of
 
 
-def merge_rows(parts: Sequence[Rows], order: Permutation) -> Rows:
-    """`permute_rows`, for rows that only become tensors. Each part's rows must keep their order."""
+def merge_rows(parts: Sequence[Rows], order: Interleaving) -> Rows:
+    """`permute_rows`, for rows that only become tensors."""
     return joined_rows(parts, lambda columns: _merged(columns, order))
 
 
-def _merged(parts: Sequence[Column], order: Permutation) -> Column:
+def _merged(parts: Sequence[Column], order: Interleaving) -> Column:
     first = parts[0]
     field = first.field
     if not all(map(first.joins, parts)) or field.is_ragged or field.is_text or field.sparse:
@@ -41,7 +42,7 @@ def _merged(parts: Sequence[Column], order: Permutation) -> Column:
 @dataclass(frozen=True, eq=False)
 class Merged(Column):
     parts: tuple[Column, ...]  # of one kind and one fixed shape
-    order: Permutation  # rising within each part
+    order: Interleaving
 
     @property
     def field(self) -> Field:
@@ -96,6 +97,10 @@ class Merged(Column):
         if is_narrow and not kernels:
             joined = Dense.concat([Dense(part.array()) for part in self.parts]).values
             return joined.take(self.order.sources, axis=0, out=out, mode="clip")
+        if kernels and out.ndim == 1 and out.itemsize <= 8:
+            cells = [np.ascontiguousarray(part.array()) for part in self.parts]
+            if self.order.merge_into(out, cells, kernels):
+                return out
         for part in self.parts:
             places = self.order.destinations[start : (start := start + len(part))]
             scatter_rows(out, places, part.array(), kernels)
@@ -155,12 +160,15 @@ class MergedRun(Column):
         return self._alone().on_device(device)
 
     def _alone(self) -> Merged:
-        start, stop, parts = self.rows.start, self.rows.stop, self.whole.parts
-        ends = offsets_of(np.array([len(part) for part in parts]))[1:-1]
-        kept, places = [], []
-        for part, own in zip(parts, np.split(self.whole.order.destinations, ends), strict=True):
+        start, stop, order = self.rows.start, self.rows.stop, self.whole.order
+        parts, bounds = iter(self.whole.parts), offsets_of(order.sizes).tolist()
+        kept, places, sizes = [], [], np.zeros_like(order.sizes)
+        for number in np.flatnonzero(order.sizes).tolist():
+            part, own = next(parts), order.destinations[bounds[number] : bounds[number + 1]]
             first, last = own.searchsorted([start, stop]).tolist()
             if last > first:
                 kept.append(part.take(slice(first, last)))
                 places.append(own[first:last])
-        return Merged(tuple(kept), Permutation(np.concatenate(places) - start))
+                sizes[number] = last - first
+        run = Interleaving(sizes, lambda: order.turns[start:stop], np.concatenate(places) - start)
+        return Merged(tuple(kept), run)

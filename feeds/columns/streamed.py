@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from feeds.columns.base import Column, Permutation, Runs
+from feeds.columns.base import Column, Runs
 from feeds.columns.compiled import kernels_for_batches
+from feeds.columns.interleaving import Interleaving
 from feeds.columns.memory import empty
 from feeds.core.schema import dtype_of
 from feeds.order.arrays import Array
@@ -48,7 +49,7 @@ class Located:
         return out.reshape(len(out), *self.shape) if is_done else None
 
 
-def locate(parts: Sequence[Column], order: Permutation | None = None) -> Located | None:
+def locate(parts: Sequence[Column], order: Interleaving | None = None) -> Located | None:
     """The rows of columns that `join`, in that order; None where numpy should move them."""
     field, count = parts[0].field, sum(map(len, parts))
     if field.is_ragged or field.is_text:
@@ -62,7 +63,7 @@ def locate(parts: Sequence[Column], order: Permutation | None = None) -> Located
         return None
     addresses = None
     if order is not None and all(runs.starts is None for runs in every):
-        addresses = kernels.row_addresses([runs.cells for runs in every], order.destinations)
+        addresses = order.addresses([runs.cells for runs in every], kernels)
     if addresses is None:
         addresses = _in_order([_addresses(runs) for runs in every], order)
     if every[0].fill is None:
@@ -96,6 +97,6 @@ def _addresses(runs: Runs) -> Array:
     return addresses
 
 
-def _in_order(parts: list[Array], order: Permutation | None) -> Array:
+def _in_order(parts: list[Array], order: Interleaving | None) -> Array:
     joined = np.concatenate(parts)
     return joined if order is None else joined.take(order.sources)

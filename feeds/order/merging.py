@@ -47,22 +47,20 @@ class Merge:
         before[lines, turns] += has_row * (has_row.cumsum(axis=1) <= rest[:, None])
         return before
 
-    def destinations(self, firsts: Array, stops: Array) -> Array:
-        """Where rows `firsts[j]` to `stops[j]` of each pool j stand among them, pool by pool."""
+    def turns(self, firsts: Array, stops: Array) -> Array:
+        """The pool of each row in a run of the order, whose ends are as `taken` gives them."""
         pools, runs = len(self.sizes), []
         for pool in np.flatnonzero(stops > firsts).tolist():
             halves = np.arange(2 * firsts[pool] + 1, 2 * stops[pool], 2) * (self.ticks // 2)
             runs.append((pool, halves // int(self.sizes[pool])))
         low, rotations = self.rotations_between(firsts, stops)
-        turns = np.arange(2 * pools) % pools
-        keys = np.concatenate(
-            [(t - low) * pools + turns[j:].take(rotations.take(t - low)) for j, t in runs]
-        )
-        is_used = np.zeros(len(rotations) * pools, bool)
-        is_used[keys] = True
-        places = np.empty(len(is_used), np.int32)
-        places[np.flatnonzero(is_used)] = np.arange(len(keys), dtype=np.int32)
-        return places.take(keys).astype(np.int64)
+        seats = np.arange(2 * pools) % pools
+        table = np.full(len(rotations) * pools, pools, np.min_scalar_type(pools))
+        for pool, ticks in runs:
+            ticks -= low
+            table[ticks * pools + seats[pool:].take(rotations.take(ticks))] = pool
+        turns: Array = table[table < pools]
+        return turns
 
     def rotations_between(self, firsts: Array, stops: Array) -> tuple[int, Array]:
         """The first tick of those rows, and how far the turns are rotated in each from there on."""

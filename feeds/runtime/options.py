@@ -11,6 +11,7 @@ PREFETCH_BYTES = 128 << 20
 PREFETCH_BATCHES = 1024
 REUSED_BYTES = 512 << 20
 GROUPS_AHEAD = 8  # batches are made in groups, this much smaller than a given prefetch
+GROUP_BATCHES = 256  # by default; each group makes threads hand the GIL over many times
 GROUP_BYTES = 30 << 20  # handing one over costs as much as copying 2 MB; glibc unmaps larger ones
 
 
@@ -53,7 +54,7 @@ class Options:
 
     @property
     def group_steps(self) -> int:
-        return max(self.most_batches // GROUPS_AHEAD, 1)
+        return GROUP_BATCHES if self.prefetch is None else max(self.prefetch // GROUPS_AHEAD, 1)
 
     @property
     def group_bytes(self) -> int:

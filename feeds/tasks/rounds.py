@@ -3,12 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feeds.columns.base import Index, LatePermutation, Permutation
+from feeds.columns.base import Index
 from feeds.columns.compiled import kernels_for_batches
+from feeds.columns.interleaving import Interleaving
 from feeds.columns.rows import Rows, permute_rows
 from feeds.core.errors import FeedError
 from feeds.core.tally import Tally, checksum
@@ -145,29 +147,34 @@ class Round:
         self.fetch([block])
         return self._loaded[block].take(index)
 
-    def in_order(self, start: int, stop: int) -> tuple[list[Rows], Permutation]:
+    def in_order(self, start: int, stop: int) -> tuple[list[Rows], Interleaving]:
         """Some consecutive rows of a merged round: a part of each block, and how to join them."""
         header = self.header
         assert header.pools is not None
         firsts, stops = header.merge.taken(np.array([start, stop]) + header.key.offset)
         pools, stripes = len(firsts), header.blocks // len(firsts)
         bounds = offsets_of(stops - firsts).tolist()
-        runs = []
+        runs, sizes = [], np.zeros(header.blocks, np.int64)
         for pool, first in enumerate((firsts - header.pools[:, 1]).tolist()):
             for skip in range(min(stripes, bounds[pool + 1] - bounds[pool])):
                 row, stripe = divmod(first + skip, stripes)
-                own = range(bounds[pool] + skip, bounds[pool + 1], stripes)
-                runs.append((stripe * pools + pool, slice(row, row + len(own)), own))
+                own = slice(bounds[pool] + skip, bounds[pool + 1], stripes)
+                block, count = stripe * pools + pool, len(range(bounds[-1])[own])
+                runs.append((block, slice(row, row + count), own))
+                sizes[block] = count
+        runs.sort(key=itemgetter(0))
 
-        def destinations() -> Array:
-            find = (kernels_for_batches() or Merge).destinations
-            found: Array = find(header.merge, firsts, stops)
+        def turns() -> Array:
+            found: Array = (kernels_for_batches() or Merge).turns(header.merge, firsts, stops)
             if stripes == 1:
                 return found
-            return np.concatenate([found[own.start : own.stop : stripes] for _, _, own in runs])
+            places, blocks = np.argsort(found, kind="stable"), np.empty(len(found), np.int32)
+            for block, _, own in runs:
+                blocks[places[own]] = block
+            return blocks
 
         self.fetch([block for block, _, _ in runs])
-        return [self.take(block, rows) for block, rows, _ in runs], LatePermutation(destinations)
+        return [self.take(block, rows) for block, rows, _ in runs], Interleaving(sizes, turns)
 
     def between(self, start: int, stop: int) -> Rows:
         """Some consecutive rows of a round that is merged, or is one block."""

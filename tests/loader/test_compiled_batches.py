@@ -28,8 +28,9 @@ def test_the_turns_are_those_of_the_merge(sizes, data):
     merge = Merge(np.array(sizes))
     start = data.draw(st.integers(0, sum(sizes) - 1))
     firsts, stops = merge.taken(np.array([start, data.draw(st.integers(start + 1, sum(sizes)))]))
-    found = kernels.destinations(merge, firsts, stops)
-    assert np.array_equal(found, merge.destinations(firsts, stops))
+    expected = merge.turns(0 * merge.sizes, merge.sizes)[start : stops.sum()]
+    assert np.array_equal(merge.turns(firsts, stops), expected)
+    assert np.array_equal(kernels.turns(merge, firsts, stops), expected)
 
 
 @given(st.lists(st.integers(0, 300), min_size=1), st.integers(0, 70), st.booleans())
@@ -93,7 +94,7 @@ def test_every_kind_of_column_gives_the_same_batches(tmp_path, monkeypatch, rank
 
 
 @pytest.mark.parametrize(
-    "loop", ["_write_runs", "_convert_rows", "_take_turns", "_place_addresses", "_scatter_rows"]
+    "loop", ["_write_runs", "_convert_rows", "_take_turns", "_follow", "_merge_cells"]
 )
 def test_where_compiling_fails_numpy_makes_the_batches(tmp_path, monkeypatch, loop):
     monkeypatch.setattr(layout, "POOL_ROWS", 500)

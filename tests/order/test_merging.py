@@ -8,9 +8,7 @@ pool_sizes = st.lists(st.integers(0, 9000), min_size=1, max_size=9).filter(sum).
 
 
 def pool_of_each_row(sizes):
-    pools = np.empty(sizes.sum(), int)
-    pools[Merge(sizes).destinations(0 * sizes, sizes)] = np.repeat(np.arange(len(sizes)), sizes)
-    return pools
+    return Merge(sizes).turns(0 * sizes, sizes)
 
 
 @given(pool_sizes, st.lists(st.floats(0, 1), min_size=1, max_size=5))
