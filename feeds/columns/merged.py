@@ -9,8 +9,8 @@ import numpy as np
 from feeds.columns.base import Column, Dense, Device, Index, scatter_rows
 from feeds.columns.compiled import MIN_ROWS, kernels_for_batches
 from feeds.columns.derived import Derived
-from feeds.columns.interleaving import Interleaving
 from feeds.columns.memory import copy_of, empty
+from feeds.columns.merge_order import MergeOrder
 from feeds.columns.pieces import Pieces
 from feeds.columns.rows import Rows, joined_rows, permute
 from feeds.columns.spans import gather_spans_of
@@ -21,12 +21,12 @@ from feeds.core.schema import Field, dtype_of, fixed_bytes
 from feeds.order.arrays import Array, offsets_of
 
 
-def merge_rows(parts: Sequence[Rows], order: Interleaving) -> Rows:
+def merge_rows(parts: Sequence[Rows], order: MergeOrder) -> Rows:
     """`permute_rows`, for rows that only become tensors."""
     return joined_rows(parts, lambda columns: _merged(columns, order))
 
 
-def _merged(parts: Sequence[Column], order: Interleaving) -> Column:
+def _merged(parts: Sequence[Column], order: MergeOrder) -> Column:
     first = parts[0]
     field = first.field
     if not all(map(first.joins, parts)) or field.is_ragged or field.is_text or field.sparse:
@@ -42,7 +42,7 @@ def _merged(parts: Sequence[Column], order: Interleaving) -> Column:
 @dataclass(frozen=True, eq=False)
 class Merged(Column):
     parts: tuple[Column, ...]  # of one kind and one fixed shape
-    order: Interleaving
+    order: MergeOrder
 
     @property
     def field(self) -> Field:
@@ -98,7 +98,7 @@ class Merged(Column):
             joined = Dense.concat([Dense(part.array()) for part in self.parts]).values
             return joined.take(self.order.sources, axis=0, out=out, mode="clip")
         if kernels and out.ndim == 1 and out.itemsize <= 8:
-            cells = [np.ascontiguousarray(part.array()) for part in self.parts]
+            cells = [np.ascontiguousarray(part.array(), out.dtype) for part in self.parts]
             if self.order.merge_into(out, cells, kernels):
                 return out
         for part in self.parts:
@@ -170,5 +170,5 @@ class MergedRun(Column):
                 kept.append(part.take(slice(first, last)))
                 places.append(own[first:last])
                 sizes[number] = last - first
-        run = Interleaving(sizes, lambda: order.turns[start:stop], np.concatenate(places) - start)
+        run = MergeOrder(sizes, lambda: order.turns[start:stop], np.concatenate(places) - start)
         return Merged(tuple(kept), run)

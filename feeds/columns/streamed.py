@@ -9,8 +9,8 @@ import numpy as np
 
 from feeds.columns.base import Column, Runs
 from feeds.columns.compiled import kernels_for_batches
-from feeds.columns.interleaving import Interleaving
 from feeds.columns.memory import empty
+from feeds.columns.merge_order import MergeOrder
 from feeds.core.schema import dtype_of
 from feeds.order.arrays import Array
 
@@ -49,7 +49,7 @@ class Located:
         return out.reshape(len(out), *self.shape) if is_done else None
 
 
-def locate(parts: Sequence[Column], order: Interleaving | None = None) -> Located | None:
+def locate(parts: Sequence[Column], order: MergeOrder | None = None) -> Located | None:
     """The rows of columns that `join`, in that order; None where numpy should move them."""
     field, count = parts[0].field, sum(map(len, parts))
     if field.is_ragged or field.is_text:
@@ -97,6 +97,6 @@ def _addresses(runs: Runs) -> Array:
     return addresses
 
 
-def _in_order(parts: list[Array], order: Interleaving | None) -> Array:
+def _in_order(parts: list[Array], order: MergeOrder | None) -> Array:
     joined = np.concatenate(parts)
     return joined if order is None else joined.take(order.sources)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from feeds.columns.base import Permutation
-from feeds.columns.interleaving import Interleaving
+from feeds.columns.merge_order import MergeOrder
 from feeds.columns.merged import merge_rows
 from feeds.columns.rows import Rows, permute_rows
 from feeds.core.errors import DataError, changed_order_error
@@ -116,7 +116,7 @@ class Share:
         ends, index = offsets_of(np.bincount(blocks)), index[order]
         self.round.fetch(used := np.flatnonzero(np.diff(ends)).tolist())
         parts = [self.round.take(block, index[ends[block] : ends[block + 1]]) for block in used]
-        return merge_rows(parts, Interleaving(np.diff(ends), lambda: blocks, order)), counts
+        return merge_rows(parts, MergeOrder(np.diff(ends), lambda: blocks, order)), counts
 
     @cached_property
     def _offsets_in_block(self) -> Array:

@@ -10,7 +10,7 @@ import numpy as np
 
 from feeds.columns.base import Index
 from feeds.columns.compiled import kernels_for_batches
-from feeds.columns.interleaving import Interleaving
+from feeds.columns.merge_order import MergeOrder
 from feeds.columns.rows import Rows, permute_rows
 from feeds.core.errors import FeedError
 from feeds.core.tally import Tally, checksum
@@ -147,7 +147,7 @@ class Round:
         self.fetch([block])
         return self._loaded[block].take(index)
 
-    def in_order(self, start: int, stop: int) -> tuple[list[Rows], Interleaving]:
+    def in_order(self, start: int, stop: int) -> tuple[list[Rows], MergeOrder]:
         """Some consecutive rows of a merged round: a part of each block, and how to join them."""
         header = self.header
         assert header.pools is not None
@@ -174,7 +174,7 @@ class Round:
             return blocks
 
         self.fetch([block for block, _, _ in runs])
-        return [self.take(block, rows) for block, rows, _ in runs], Interleaving(sizes, turns)
+        return [self.take(block, rows) for block, rows, _ in runs], MergeOrder(sizes, turns)
 
     def between(self, start: int, stop: int) -> Rows:
         """Some consecutive rows of a round that is merged, or is one block."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import feeds
 from feeds.columns import compiled, kernels, merged
 from feeds.columns.base import Dense
+from feeds.columns.merge_order import MergeOrder
 from feeds.columns.streamed import streamed
 from feeds.columns.windows import Windows
 from feeds.order import layout
@@ -50,6 +51,16 @@ def test_a_window_outside_its_series_is_an_error(monkeypatch):
     start_compiling(monkeypatch)
     with pytest.raises(IndexError, match="outside"):
         streamed(Windows(Dense(np.zeros((10, 4))), np.array([0, 8]), 3))
+
+
+@pytest.mark.parametrize("dtype", ["?", "<f2", ">i4", "<u8", "<c8", "<c16"])
+def test_single_numbers_are_merged_in_any_form_and_past_empty_parts(monkeypatch, dtype):
+    start_compiling(monkeypatch)
+    values = np.arange(6).astype(dtype)
+    order = MergeOrder(np.array([3, 0, 3]), lambda: np.array([2, 0, 0, 2, 2, 0]))
+    column = merged.Merged((Dense(values[::2]), Dense(values[1::2])), order)
+    assert column.array().tolist() == values[[1, 0, 2, 3, 5, 4]].tolist()
+    assert order.sources.tolist() == [3, 0, 1, 4, 5, 2]
 
 
 def recipes(folder):

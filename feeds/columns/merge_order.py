@@ -11,7 +11,7 @@ from feeds.core.once import once
 from feeds.order.arrays import Array, offsets_of
 
 
-class Interleaving(Permutation):
+class MergeOrder(Permutation):
     """Parts take turns, and each one's rows keep their order.
 
     It is worked out by the thread that first needs it.
