@@ -6,28 +6,24 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 
-from feeds.columns.base import Index
-from feeds.columns.rows import Rows, concat_rows
 from feeds.core.errors import FeedError
-from feeds.core.tally import Tally
-from feeds.core.warning import warn
 from feeds.order.dealing import Seating
 from feeds.order.layout import Layout
 from feeds.planner.opening import SHARE, with_opening
 from feeds.planner.plan import Plan
 from feeds.planner.runner import HERE
+from feeds.runtime.local_slices import SliceRunner
 from feeds.runtime.server import Delivery, Server, Stopped
 from feeds.runtime.sparing import Sparing
 from feeds.tasks.pools import Pool
 from feeds.tasks.rounds import Key, Round
-from feeds.tasks.slices import Slicer, Slices
+from feeds.tasks.slices import Slicer
 from feeds.tasks.work import Work, merged_rounds
 
 READERS = 2  # threads; decoding and shuffling leave the GIL
-TASK_SECONDS = 0.05  # of slices in one round
 # A pool's rounds share its memory, so reading a window ahead takes that of two. A loop that gets
 # through rows this quickly would gain little by it.
 QUICK_BYTES_PER_S = 1 << 30
@@ -77,7 +73,7 @@ class _Read:
         threads = 1 if has_function else READERS
         self._readers = ThreadPoolExecutor(threads, "feeds-read") if reads_ahead else None
         self._started: dict[tuple[int, int, int], Future[deque[Round]]] = {}
-        self._seconds_a_row = TASK_SECONDS
+        self._slices = SliceRunner(work, stop, reads_ahead)
         self._sparing, self._first_epoch = Sparing(), 0
         self._windows: Iterator[list[Pool]] | None = None
 
@@ -96,17 +92,7 @@ class _Read:
         if not work.slice_stages:
             yield from rounds
             return
-        slicer = Slicer(work.slice_stages, pools[0].window, key)
-        while not slicer.is_done:
-            if not (slices := slicer.cut(int(TASK_SECONDS / self._seconds_a_row))):
-                slicer.add(next(rounds))
-            elif _can_defer(work) and not slices.skip:
-                yield from _deferred(work, slices)
-            else:
-                for one in work.of_slices(slices):
-                    if cost := one.header.cost:
-                        self._seconds_a_row = max(cost.seconds, 1e-9)
-                    yield one
+        yield from self._slices.of_window(Slicer(work.slice_stages, pools[0].window, key), rounds)
 
     def _of_pools(self, pools: list[Pool]) -> Iterator[Round]:
         if len(pools) == 1 or not self._readers:
@@ -156,64 +142,3 @@ def _read(work: Work, stop: threading.Event, pool: Pool) -> deque[Round]:
 def _drained(rounds: deque[Round]) -> Iterator[Round]:
     while rounds:
         yield rounds.popleft()
-
-
-def _can_defer(work: Work) -> bool:
-    stages, seating = work.slice_stages, work.seating
-    if not stages or stages.only_chooses or not seating.calls_alone or seating.ranks == 1:
-        return False
-    is_bucketed = bool(work.batching and work.batching.bucket)
-    return not is_bucketed and any(stage.is_costly for stage in stages.making.stages)
-
-
-def _deferred(work: Work, slices: Slices) -> Iterator[Round]:
-    """A slice's rounds before its row-for-row stages, which then run on the rank's rows alone."""
-    stages = work.slice_stages
-    assert stages
-    ranks = work.seating.ranks
-    early = replace(
-        work,
-        slice_stages=replace(stages, only_chooses=True),
-        batching=None,
-        seating=Seating(ranks, ranks),
-        expand_late=True,
-    )
-    rounds = list(early.of_slices(slices))
-    if len(rounds) > 1 and any(stage.varies_by_epoch for stage in stages.making.stages):
-        yield from work.of_slices(slices)  # draws go by calls, which would span these rounds
-        return
-    row_bytes = slices.probe.row_bytes if slices.probe else 0
-    for one in rounds:
-        header = replace(
-            one.header,
-            in_runs=work.deals_in_runs(slices),
-            expanded_bytes=max(one.header.expanded_bytes, row_bytes * one.header.rows),
-        )
-        yield _Unfinished(header, one.blocks, work=work, slices=slices)
-
-
-@dataclass(eq=False, kw_only=True)
-class _Unfinished(Round):
-    work: Work
-    slices: Slices
-    _whole: list[Rows] = field(default_factory=list)
-
-    def take(self, block: int, index: Index) -> Rows:
-        stages = self.work.slice_stages
-        assert stages
-        if not any(stage.varies_by_epoch for stage in stages.making.stages):
-            return self._finished(super().take(block, index))
-        # Draws go by calls, so those must be the same on every rank.
-        self._whole[:] = self._whole or [self._finished(super().take(block, slice(None)))]
-        return self._whole[0].take(index)
-
-    def _finished(self, rows: Rows) -> Rows:
-        stages, tally = self.work.slice_stages, Tally()
-        assert stages
-        made = stages.making.run(
-            iter([rows]), stages.context(self.slices, self.slices.start, tally)
-        )
-        finished = self.work.checked(concat_rows(list(made)), tally)
-        for topic, message in tally.warnings.items():
-            warn(message, topic)
-        return finished

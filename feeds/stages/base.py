@@ -128,6 +128,7 @@ class NativeStage(Stage):
     """
 
     is_costly = False  # worth tasks of its own
+    gains_by_threads = False  # it is safe on several, and mostly leaves the GIL
     batch_rows: int | None = None  # in each call, where the user has fixed that
     only_drops = False  # of columns; it changes no value, whatever the schema
 

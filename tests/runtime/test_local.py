@@ -1,14 +1,17 @@
-"""What a loader without Ray reads ahead of the window that it is in."""
+"""What a loader without Ray reads ahead, and on which threads."""
 
 import math
 import threading
 
 import numpy as np
 import pytest
+import torch
 
 import feeds
-from feeds.runtime import local, sparing
+from feeds.runtime import local, local_slices, sparing
+from feeds.stages.decoding.image import DecodeImage
 from feeds.tasks.rounds import Key
+from tests.image_files import encoded, picture
 from tests.reading import write_parts
 
 ALWAYS_QUICK, NEVER_QUICK = 1e-9, math.inf
@@ -43,3 +46,47 @@ def test_only_a_slow_loop_past_its_first_epoch_gets_a_window_read_ahead(
         key = header.next_key
         epochs.append({pool.window.epoch for pool in asked})
     assert epochs == expected
+
+
+def photos(count, bad=None):
+    files = [encoded(picture(seed=n % 5)) if n != bad else b"no image" for n in range(count)]
+    table = feeds.from_columns({"id": np.arange(count), "image": files})
+    return table.shuffle().decode_image("image", 8, crop="random", flip=True)
+
+
+def test_decoders_run_side_by_side_and_keep_the_order(monkeypatch):
+    feed = photos(700).batch(50)
+    monkeypatch.setattr(local_slices, "DECODERS", 1)
+    expected = list(feed.loader(local=True))
+    second_is_done, decoder = threading.Event(), DecodeImage.decoder
+
+    def held_back(stage, context):
+        start = context.place[1:2]  # of a slice; a probe has none
+        if start == (0,):
+            assert second_is_done.wait(60)
+        elif start > (128,):
+            second_is_done.set()
+        return decoder(stage, context)
+
+    monkeypatch.setattr(local_slices, "DECODERS", 2)
+    monkeypatch.setattr(DecodeImage, "decoder", held_back)
+    torch.testing.assert_close(list(feed.loader(local=True)), expected, rtol=0, atol=0)
+
+
+def test_the_batches_before_a_bad_file_come_before_its_error():
+    order = photos(700).batch(700).peek()["id"].tolist()
+    seen = []
+    with pytest.raises(feeds.DataError, match="cannot decode"):
+        seen.extend(one["id"] for one in photos(700, order[520]).batch(50).loader(local=True))
+    assert torch.cat(seen).tolist() == order[:500]
+
+
+def test_a_function_beside_a_decoder_stays_on_one_thread():
+    threads = set()
+
+    def noting(columns):
+        threads.add(threading.get_ident())
+        return columns
+
+    assert len(list(photos(700).map(noting).batch(50).loader(local=True))) == 14
+    assert len(threads) == 1

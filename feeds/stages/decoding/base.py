@@ -22,6 +22,8 @@ PIECE_BYTES = 4 << 20
 class DecodingStage(MeasuredStage):
     """Replaces a column of bytes, or Hugging Face's struct of `bytes` and `path`."""
 
+    gains_by_threads = True
+
     call: str
     extra: str
     modules: tuple[str, ...]  # that the extra installs
