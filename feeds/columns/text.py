@@ -7,7 +7,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from feeds.columns.base import Column, Index
+from feeds.columns.base import Column, Index, Permutation
+from feeds.columns.spans import LONG_SPAN_BYTES, VIEW_LIMIT
 from feeds.core.schema import Field
 from feeds.order.arrays import Array
 
@@ -40,6 +41,22 @@ class Text(Column):
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> "Text":
         return Text(pa.concat_arrays([part.values for part in parts]))
+
+    @classmethod
+    def permute(cls, parts: Sequence[Self], order: Permutation) -> Column:
+        """Long values, such as images, are joined and reordered as views, and then copied once."""
+        arrays = [part.values for part in parts]
+        is_long = sum(part.nbytes for part in parts) > LONG_SPAN_BYTES * sum(map(len, parts))
+        is_viewable = all(
+            not own.null_count and own.get_total_buffer_size() < VIEW_LIMIT for own in arrays
+        )
+        if len(parts) == 1 or not (is_long and is_viewable):
+            return super().permute(parts, order)
+        joined = pa.concat_arrays([own.cast(pa.binary_view()) for own in arrays])
+        _, views, *data = joined.buffers()
+        moved = np.frombuffer(views, np.int32, 4 * len(joined)).reshape(-1, 4)[order.sources]
+        listed = pa.Array.from_buffers(joined.type, len(moved), [None, pa.py_buffer(moved), *data])
+        return Text(listed.cast(pa.large_binary()).view(arrays[0].type))
 
     def compact(self) -> "Text":
         is_slice = self.values.get_total_buffer_size() > 1.25 * self.values.nbytes + 256
