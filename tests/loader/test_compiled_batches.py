@@ -72,6 +72,7 @@ def recipes(folder):
         "codes": random.integers(-99, 99, (ROWS, 5)).astype(np.int32),
         "half": random.random((ROWS, 9)).astype(np.float16),
         "wide": random.random((ROWS, 7, 11)).astype(np.float32),
+        "triple": np.arange(3 * ROWS, dtype=np.int16).reshape(ROWS, 3),
         "tokens": [np.arange(n, dtype=np.int32) + n for n in random.integers(0, 40, ROWS)],
     }
     feeds.from_columns(columns).write_parquet(folder, local=True)
@@ -105,7 +106,8 @@ def test_every_kind_of_column_gives_the_same_batches(tmp_path, monkeypatch, rank
 
 
 @pytest.mark.parametrize(
-    "loop", ["_write_runs", "_convert_rows", "_take_turns", "_follow", "_merge_cells"]
+    "loop",
+    ["_write_runs", "_convert_rows", "_take_turns", "_follow", "_merge_cells", "_scatter_rows"],
 )
 def test_where_compiling_fails_numpy_makes_the_batches(tmp_path, monkeypatch, loop):
     monkeypatch.setattr(layout, "POOL_ROWS", 500)
