@@ -47,6 +47,11 @@ def gather_spans_of(parts: Sequence[tuple[Array, Array]], size: int, order: Arra
         mine[:, 3] = starts.astype(np.int64, copy=False) * own.strides[0]
     views = views if order is None else views.take(order, axis=0)
     data = [pa.py_buffer(cells.reshape(-1).view(np.uint8)) for cells, _ in parts]
-    listed = pa.Array.from_buffers(pa.binary_view(), count, [None, pa.py_buffer(views), *data])
-    joined = listed.cast(pa.large_binary())
+    joined = copy_viewed(views, data)
     return np.frombuffer(joined.buffers()[2], dtype, count * nbytes // dtype.itemsize)
+
+
+def copy_viewed(views: Array, data: Sequence[pa.Buffer]) -> pa.Array:
+    """What Arrow's views, int32 (values, 4), show of `data`, end to end as large_binary."""
+    buffers = [None, pa.py_buffer(views), *data]
+    return pa.Array.from_buffers(pa.binary_view(), len(views), buffers).cast(pa.large_binary())

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from feeds.columns.base import Column, Index, Permutation
-from feeds.columns.spans import LONG_SPAN_BYTES, VIEW_LIMIT
+from feeds.columns.spans import LONG_SPAN_BYTES, VIEW_LIMIT, copy_viewed
 from feeds.core.schema import Field
 from feeds.order.arrays import Array
 
@@ -55,8 +55,7 @@ class Text(Column):
         joined = pa.concat_arrays([own.cast(pa.binary_view()) for own in arrays])
         _, views, *data = joined.buffers()
         moved = np.frombuffer(views, np.int32, 4 * len(joined)).reshape(-1, 4)[order.sources]
-        listed = pa.Array.from_buffers(joined.type, len(moved), [None, pa.py_buffer(moved), *data])
-        return Text(listed.cast(pa.large_binary()).view(arrays[0].type))
+        return Text(copy_viewed(moved, data).view(arrays[0].type))
 
     def compact(self) -> "Text":
         is_slice = self.values.get_total_buffer_size() > 1.25 * self.values.nbytes + 256

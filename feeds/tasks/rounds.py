@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -158,11 +157,10 @@ class Round:
         for pool, first in enumerate((firsts - header.pools[:, 1]).tolist()):
             for skip in range(min(stripes, bounds[pool + 1] - bounds[pool])):
                 row, stripe = divmod(first + skip, stripes)
-                own = slice(bounds[pool] + skip, bounds[pool + 1], stripes)
-                block, count = stripe * pools + pool, len(range(bounds[-1])[own])
-                runs.append((block, slice(row, row + count), own))
-                sizes[block] = count
-        runs.sort(key=itemgetter(0))
+                own = range(bounds[pool] + skip, bounds[pool + 1], stripes)
+                runs.append((block := stripe * pools + pool, slice(row, row + len(own)), own))
+                sizes[block] = len(own)
+        runs.sort()  # by block, as the sizes are
 
         def turns() -> Array:
             found: Array = (kernels_for_batches() or Merge).turns(header.merge, firsts, stops)
@@ -170,7 +168,7 @@ class Round:
                 return found
             places, blocks = np.argsort(found, kind="stable"), np.empty(len(found), np.int32)
             for block, _, own in runs:
-                blocks[places[own]] = block
+                blocks[places[own.start : own.stop : stripes]] = block
             return blocks
 
         self.fetch([block for block, _, _ in runs])
